@@ -1,0 +1,3 @@
+from dtape_cli.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""A-distance, tables and figures."""

@@ -1,0 +1,95 @@
+"""Charts and pictures."""
+
+import io
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from dtape_cli.analysis.formats import short_name
+from dtape_cli.analysis.tables import Row, Table
+from dtape_cli.experiment.gallery import Gallery
+from dtape_cli.text import printable
+
+MOST_POINTS = 150
+STYLE = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9,
+}
+LINE_STYLES = ("-", "--", ":")
+
+
+def _axes() -> Axes:
+    return Figure(figsize=(10, 3.4), layout="constrained").subplots()
+
+
+def _saved(figure: Figure, kind: str) -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format=kind, bbox_inches="tight")
+    return content.getvalue()
+
+
+def _svg_with_legend(axes: Axes, handles: list[object], rows: list[Row]) -> bytes:
+    # The space keeps matplotlib from hiding a name that starts with an underscore.
+    labels = [printable(f" {row.method}" + ("" if row.sampler == "none" else f" / {row.sampler}"))[:70] for row in rows]
+    axes.legend(handles, labels, frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.28), ncols=3)  # type: ignore[arg-type]
+    axes.figure.set_size_inches(10, 3.4 + 0.2 * (len(rows) // 3))  # type: ignore[union-attr]
+    return _saved(axes.figure, "svg")  # type: ignore[arg-type]
+
+
+@mpl.rc_context(STYLE)
+def stream_chart(table: Table) -> bytes:
+    """Error along the stream, averaged over seeds, and over neighbouring batches where there are many."""
+    axes, handles, stream = _axes(), [], table.record["stream"]
+    counts = np.array(table.record["batches"]["count"])
+    starts = np.arange(0, len(counts), -(-len(counts) // MOST_POINTS))
+    sizes = np.add.reduceat(counts, starts)
+    for number, row in enumerate(table.rows):
+        errors = np.mean([record["batches"]["error"] for record in row.records], axis=0)
+        style = {
+            "linewidth": 1.2,
+            "linestyle": LINE_STYLES[number // 10 % 3],
+            "marker": "." if len(starts) < 30 else "",
+        }
+        handles += axes.plot(sizes.cumsum() - sizes / 2, np.add.reduceat(errors * counts, starts) / sizes, **style)  # type: ignore[arg-type]
+    names = list(dict.fromkeys(name for name, _ in stream["shifts"] if name))
+    if names and stream["order"] == "standard" and stream["setting"] != "mixed" and stream["rounds"] == 1:
+        edges = np.linspace(0, counts.sum(), len(names) + 1)
+        axes.set_xticks((edges[1:] + edges[:-1]) / 2, [printable(short_name(name)) for name in names], rotation=30)
+        axes.set_xticks(edges, minor=True)
+        axes.grid(axis="x", which="minor", alpha=0.3)
+    else:
+        axes.set_xlabel("images seen")
+    axes.set(ylabel="error (%)", xlim=(0, counts.sum()), ylim=(0, None))
+    return _svg_with_legend(axes, list(handles), table.rows)
+
+
+@mpl.rc_context(STYLE)
+def distance_chart(table: Table) -> bytes:
+    """The paper's Figure 2."""
+    axes, width, places = _axes(), 0.8 / len(table.rows), np.arange(len(table.columns))
+    bars = [
+        axes.bar(places - 0.4 + (number + 0.5) * width, [cell.mean or 0 for cell in row.cells.values()], width)
+        for number, row in enumerate(table.rows)
+    ]
+    axes.set_xticks(places, [printable(short_name(name)) for name in table.columns], rotation=30)
+    axes.set(ylabel="A-distance", ylim=(0, 2))
+    return _svg_with_legend(axes, list(bars), table.rows)
+
+
+@mpl.rc_context(STYLE)
+def gallery_picture(gallery: Gallery, title: str) -> bytes:
+    rows = {name: images for name, images in gallery.items() if name != "captions"}
+    captions = [short_name(str(caption)) for caption in gallery["captions"]]
+    figure = Figure(figsize=(1.1 * len(captions), 1.1 * len(rows) + 0.6), dpi=130)
+    axes, side = figure.subplots(), gallery["projected"].shape[1]
+    axes.imshow(np.vstack([np.hstack(list(images)) for images in rows.values()]), interpolation="nearest")
+    axes.set_xticks((np.arange(len(captions)) + 0.5) * side, captions)
+    axes.set_yticks((np.arange(len(rows)) + 0.5) * side, list(rows))
+    axes.set(title=title, frame_on=False)
+    axes.tick_params(length=0)
+    return _saved(figure, "png")

@@ -1,0 +1,194 @@
+"""Tables as terminal text, Markdown, LaTeX, CSV and JSON. Names that come from users stay text in each."""
+
+import csv
+import io
+import re
+import unicodedata
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from dtape_cli.analysis.tables import Cell, Table
+from dtape_cli.text import printable, spreadsheet_text
+
+SHORT_NAMES = {"gaussian_noise": "gauss", "gaussian_blur": "gauss blur", "brightness": "bright", "pixelate": "pixel"}
+TEXT_COLUMNS = 2
+NOT_COMPARABLE = "†"
+LATEX_SYMBOLS = {
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
+    ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}", "±": r"$\pm$", "†": r"\dag{}",
+} | {symbol: f"\\{symbol}" for symbol in "&%$#_{}"}  # fmt: skip
+LATEX_ACCENTS = {
+    "\u0300": "`",
+    "\u0301": "'",
+    "\u0302": "^",
+    "\u0303": "~",
+    "\u0308": '"',
+    "\u030a": "r",
+    "\u030c": "v",
+    "\u0327": "c",
+}
+
+
+class Entry(NamedTuple):
+    text: str
+    best: bool = False
+
+
+def short_name(column: str) -> str:
+    return SHORT_NAMES.get(column, column.partition("_")[0])
+
+
+def grid(table: Table) -> list[list[Entry]]:
+    """The header, then the rows."""
+    digits = 2 if table.is_distance else 1
+
+    def figure(cell: Cell) -> Entry:
+        if cell.mean is None:
+            return Entry("-")
+        return Entry(
+            f"{cell.mean:.{digits}f}" + ("" if cell.spread is None else f" ± {cell.spread:.{digits}f}"), cell.best
+        )
+
+    has_paper, has_time = any(row.paper for row in table.rows), not table.is_distance
+    header = ["images" if table.is_distance else "method", "sampler", *map(short_name, table.columns)]
+    lines = [[Entry(name) for name in (*header, *["paper"] * has_paper, "seeds", *["seconds"] * has_time)]]
+    for row in table.rows:
+        paper = f"{row.paper.mean:.{digits}f}{'' if row.paper.comparable else NOT_COMPARABLE}" if row.paper else "-"
+        after = (*[paper] * has_paper, str(len(row.records)), *[f"{row.seconds or 0:.1f}"] * has_time)
+        names = Entry(printable(row.method)), Entry(printable(row.sampler))
+        lines.append([*names, *map(figure, row.cells.values()), *map(Entry, after)])
+    return lines
+
+
+def notes(table: Table) -> str:
+    found = [table.subject]
+    if any(row.paper and row.paper.comparable for row in table.rows):
+        found.append(
+            "Unmarked figures under 'paper' are comparable: data, model, sampler and protocol are the paper's."
+        )
+    if any(row.paper and not row.paper.comparable for row in table.rows):
+        found.append(f"{NOT_COMPARABLE} The paper's mean, not comparable: data, model, sampler or protocol differ.")
+    return printable(" ".join(found))
+
+
+def as_terminal(table: Table, width: int = 10**6) -> str:
+    """The best value has a star. Columns that do not fit go on below."""
+    columns = []
+    for number, entries in enumerate(zip(*grid(table), strict=True)):
+        is_text = number < TEXT_COLUMNS
+        texts = [entry.text + ("" if is_text else "*" if entry.best else " ") for entry in entries]
+        widest = max(map(len, texts))
+        columns.append([text.ljust(widest + 1) if is_text else text.rjust(widest) for text in texts])
+    panels = [columns[:TEXT_COLUMNS]]
+    for column in columns[TEXT_COLUMNS:]:
+        if sum(len(shown[0]) + 1 for shown in (*panels[-1], column)) > width and len(panels[-1]) > TEXT_COLUMNS:
+            panels.append(columns[:1])
+        panels[-1].append(column)
+    body = "\n\n".join("\n".join(" ".join(line).rstrip() for line in zip(*panel, strict=True)) for panel in panels)
+    return f"{printable(table.title)}\n{notes(table)}\n\n{body}"
+
+
+def _markdown_text(text: str) -> str:
+    # An underscore inside a word is plain; ":", "@" and "www." would become links on GitHub.
+    return re.sub(r"[\\`*\[\]<>|~&$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", text)
+
+
+def as_markdown(table: Table) -> str:
+    lines = [[f"**{e.text}**" if e.best else _markdown_text(e.text) for e in line] for line in grid(table)]
+    lines.insert(1, ["---"] * TEXT_COLUMNS + ["--:"] * (len(lines[0]) - TEXT_COLUMNS))
+    body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return f"**{_markdown_text(printable(table.title))}**\n\n{body}\n\n{_markdown_text(notes(table))}"
+
+
+def _latex_text(text: str) -> str:
+    """Plain ASCII, so that pdflatex compiles it: letters that it has no command for become their code points."""
+
+    def symbol(character: str) -> str:
+        letter, *marks = unicodedata.normalize("NFD", character)
+        if character in LATEX_SYMBOLS or character.isascii():
+            return LATEX_SYMBOLS.get(character, character)
+        if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in LATEX_ACCENTS:
+            return f"\\{LATEX_ACCENTS[marks[0]]}{{{letter}}}"
+        return f"(U+{ord(character):04X})"
+
+    return "".join(map(symbol, unicodedata.normalize("NFC", text)))
+
+
+def as_latex(table: Table) -> str:
+    header, *rows = (
+        " & ".join(rf"\textbf{{{_latex_text(e.text)}}}" if e.best else _latex_text(e.text) for e in line) + r" \\"
+        for line in grid(table)
+    )
+    alignment = "l" * TEXT_COLUMNS + "r" * (len(grid(table)[0]) - TEXT_COLUMNS)
+    tabular = [
+        rf"\begin{{tabular}}{{{alignment}}}",
+        r"\toprule",
+        header,
+        r"\midrule",
+        *rows,
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    if len(alignment) > 8:
+        tabular = [r"\resizebox{\linewidth}{!}{%", *tabular, "}"]
+    caption = rf"\caption{{{_latex_text(f'{printable(table.title)}. {notes(table)}')}}}"
+    return "\n".join(
+        [
+            r"% Needs \usepackage{booktabs,graphicx}",
+            r"\begin{table}[htbp]",
+            r"\centering",
+            caption,
+            *tabular,
+            r"\end{table}",
+        ]
+    )
+
+
+def as_csv(tables: list[Table]) -> str:
+    """One header for all tables, and full precision."""
+    lines: list[dict[str, Any]] = []
+    for table in tables:
+        for row in table.rows:
+            stream, classifier = table.record["stream"], table.record["classifier"] or {}
+            line = {"method": row.method, "sampler": row.sampler, "table": table.title, "data": stream["data"]}
+            line |= {"images": stream["count"], "classifier": classifier.get("name"), "seeds": len(row.records)}
+            line |= {"seconds": row.seconds, "paper": row.paper and row.paper.mean}
+            line |= {"paper_comparable": row.paper and row.paper.comparable}
+            line |= {column: cell.mean for column, cell in row.cells.items()}
+            lines.append(
+                line | {f"{column} spread": c.spread for column, c in row.cells.items() if c.spread is not None}
+            )
+
+    def guarded(value: object) -> object:
+        return spreadsheet_text(printable(value)) if isinstance(value, str) else value
+
+    header, text = list(dict.fromkeys(key for line in lines for key in line)), io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        map(guarded, line) for line in (header, *([row.get(key) for key in header] for row in lines))
+    )
+    return text.getvalue().rstrip("\n")
+
+
+def as_json(tables: list[Table]) -> dict[str, Any]:
+    return {
+        "tables": [
+            {
+                "kind": table.record["kind"],
+                "title": table.title,
+                "stream": table.record["stream"],
+                "classifier": table.record["classifier"],
+                "rows": [
+                    {
+                        "method": row.method,
+                        "sampler": row.sampler,
+                        "seeds": [record["seed"] for record in row.records],
+                        "seconds": row.seconds,
+                        "paper": row.paper and row.paper._asdict(),
+                        "cells": {column: asdict(cell) for column, cell in row.cells.items()},
+                    }
+                    for row in table.rows
+                ],
+            }
+            for table in tables
+        ]
+    }

@@ -1,0 +1,1 @@
+"""Projections on disk, found by content."""

@@ -1,0 +1,1 @@
+"""A model spec becomes a module that takes images in [0, 1]."""

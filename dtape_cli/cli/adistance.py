@@ -1,0 +1,71 @@
+"""dtape adistance"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from dtape_cli.cli.options import Clean, Common, DataOptions, ModelOptions, NoProject, ProjectionOptions, SamplerOptions
+from dtape_cli.cli.output import show, tables_as_text
+from dtape_cli.errors import UserError, require_choice
+
+if TYPE_CHECKING:
+    from dtape_cli.cli.job import Job
+    from dtape_cli.datasets.base import Source
+
+
+def open_clean(job: "Job", clean: Path | None) -> "Source":
+    from dtape_cli.datasets.opening import open_source
+
+    known = job.source.clean
+    if not (path := clean or job.defaults.get("clean") or (known and known.exists() and known)):
+        raise UserError(
+            f"The clean images of {job.source.name} are not known. Give --clean PATH; for the official CIFAR-10-C, "
+            "run `dtape fetch cifar-10`."
+        )
+    return open_source(path, with_labels=False)
+
+
+def adistance(
+    images: DataOptions,
+    classifier: ModelOptions,
+    sampling: SamplerOptions,
+    projection: ProjectionOptions,
+    common: Common,
+    clean: Clean = None,
+    on: Annotated[str, Option(metavar="SPACE", help="features (the classifier's) or pixels.")] = "features",
+    no_project: NoProject = False,
+) -> None:
+    """Measure how far corrupted and projected images are from clean ones.
+
+    With no --corruption, it covers what the cache holds. 0 is alike, and 2 is fully separable.
+
+    \b
+    dtape adistance
+    dtape adistance --data CIFAR-10-C --clean cifar10_test.npz --on pixels
+    """
+    from dtape_cli.cli.job import Job
+
+    require_choice("space", on, ("features", "pixels"))
+    images.no_labels = True
+    job = Job(common, images, classifier, projection, sampling)
+    shifts, clean_source = job.shifts(), open_clean(job, clean)
+    from dtape_cli.analysis.adistance import Measurement, cached_part
+    from dtape_cli.analysis.tables import build_tables
+
+    sampler, projector = job.default_samplers()[0], job.projector
+    projector.may_project = not no_project
+    loaded = job.classifier if on == "features" else None
+    size = loaded.size if loaded else job.projection_size([sampler])
+    job.require_matching_size([sampler], size)
+    job.announce([sampler], loaded, on=on)
+    dataset = job.dataset(size)
+    if job.source.corruptions and not images.corruption:
+        job.data.corruption = list(job.source.corruptions)
+        shifts, dataset.rows = cached_part(dataset, job.shifts(), sampler, projector)
+
+    record = Measurement(dataset, shifts, clean_source, sampler, projector, loaded, job.seed).execute(
+        job.workspace.runs
+    )
+    names = {"data": job.source.name, "classifier": loaded and loaded.name, "sampler": sampler.label}
+    show(common.json, record["result"] | names | {"record": record["path"]}, tables_as_text(build_tables([record])))

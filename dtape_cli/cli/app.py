@@ -1,0 +1,133 @@
+"""The `dtape` command: its verbs, and how their failures end."""
+
+import errno
+import functools
+import inspect
+import logging
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from dtape_cli import __version__
+from dtape_cli.cli import adapt, adistance, cache, corrupt, demo, fetch, project, report, reproduce
+from dtape_cli.errors import UserError, first_line, is_out_of_memory
+from dtape_cli.interruption import Terminated, raise_on_sigterm
+from dtape_cli.text import printable
+
+GO_ON = "Finished work is kept: run the same command again to go on."
+DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def _stop(message: str, status: int = 2) -> NoReturn:
+    print(printable(message), file=sys.stderr)
+    raise typer.Exit(status)
+
+
+def _run(function: Callable[..., None], arguments: dict[str, Any]) -> None:
+    try:
+        function(**arguments)
+    except UserError as error:
+        _stop(f"Error: {error}")
+    except KeyboardInterrupt as interrupt:
+        _stop(f"Stopped. {GO_ON}", 143 if isinstance(interrupt, Terminated) else 130)
+    except OSError as error:
+        if error.errno in (None, errno.EPIPE):
+            raise
+        mend = (
+            f"Free some disk space. {GO_ON}" if error.errno in DISK_IS_FULL else "Check the path and its permissions."
+        )
+        _stop(f"Error: {error.filename or 'dtape'}: {error.strerror}. {mend}")
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        _stop(f"Error: out of memory ({first_line(error)}). Lower --batch-size or --limit. Projections are kept.")
+
+
+def _command(function: Callable[..., None]) -> Callable[..., None]:
+    """Spread each group of options out into the signature that Typer reads, and gather it again for the call."""
+    parameters = inspect.signature(function).parameters.values()
+    groups: dict[str, Any] = {p.name: p.annotation for p in parameters if is_dataclass(p.annotation)}
+
+    @functools.wraps(function)
+    def wrapper(**arguments: Any) -> None:
+        for name, group in groups.items():
+            arguments[name] = group(**{field.name: arguments.pop(field.name) for field in fields(group)})
+        _run(function, arguments)
+
+    spread = [
+        member.replace(kind=member.KEYWORD_ONLY)
+        for p in parameters
+        for member in (inspect.signature(p.annotation).parameters.values() if p.name in groups else [p])
+    ]
+    wrapper.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {member.name: member.annotation for member in spread}
+    return wrapper
+
+
+def _group() -> typer.Typer:
+    # Plain help: Rich would double the time that --help takes.
+    return typer.Typer(
+        rich_markup_mode=None, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    )
+
+
+app, cache_app = _group(), _group()
+for verb in (
+    demo.demo,
+    project.project,
+    adapt.adapt,
+    adistance.adistance,
+    report.report,
+    reproduce.reproduce,
+    corrupt.corrupt,
+    fetch.fetch,
+):
+    app.command()(_command(verb))
+for name, action in {"list": cache.show, "verify": cache.verify, "export": cache.export, "prune": cache.prune}.items():
+    cache_app.command(name)(_command(action))
+app.add_typer(cache_app, name="cache", help=cache.__doc__)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"dtape {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Keep an image classifier accurate when its inputs drift, with no labels and no source data.
+
+    \b
+    dtape demo
+    dtape adapt --data photos/ --model my_net.py:build --predictions out.csv
+    """
+    logger = logging.getLogger("dtape")
+    logger.handlers, logger.propagate = [_Notes()], False
+    logger.setLevel(logging.INFO)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + printable(record.getMessage()).rstrip(), file=sys.stderr)  # above any progress bar
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    raise_on_sigterm()
+    app(prog_name="dtape")

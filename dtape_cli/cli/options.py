@@ -1,0 +1,128 @@
+"""Options that several commands share, in groups. A command takes a group as one argument."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+Force = Annotated[bool, Option("--force", help="Overwrite what is there.")]
+Workdir = Annotated[Path | None, Option(metavar="DIR", help="The workspace. Default: $DTAPE_WORKDIR, else ./data.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")]
+Limit = Annotated[int | None, Option(min=1, metavar="N", help="Only the first N images of each segment.")]
+Seed = Annotated[
+    int | None, Option(min=0, metavar="N", help="For order and augmentation, not for projections. Default: 0.")
+]
+Size = Annotated[
+    int | None, Option(min=4, max=4096, metavar="N", help="Side of the images. Default: the model's, else 32.")
+]
+Corruptions = Annotated[list[str] | None, Option("--corruption", metavar="NAME", help="Repeatable. Default: all 15.")]
+Setting = Annotated[str, Option(metavar="NAME", help="sudden, gradual, reset, mixed or correlated.")]
+BatchSize = Annotated[int | None, Option(min=1, metavar="N", help="Images a step. Default: 200.")]
+NoProject = Annotated[bool, Option("--no-project", help="Refuse to project what the cache lacks.")]
+Clean = Annotated[Path | None, Option(metavar="PATH", help="The clean images. Known data finds its own.")]
+MethodName = Annotated[
+    str | None,
+    Option(
+        "--method",
+        metavar="NAME",
+        help="dtape-plus, dtape, source, bn, tent, roid, cotta, adacontrast, dda, bn-ensemble, plus-direct or "
+        "FILE.py:CLASS. Default: dtape on a benchmark, dtape-plus on plain data.",
+    ),
+]
+
+
+@dataclass
+class Common:
+    workdir: Workdir = None
+    json: Json = False
+    device: Annotated[str | None, Option(metavar="NAME", help="auto (default), cpu, cuda, cuda:N or mps.")] = None
+    seed: Seed = None
+    yes: Yes = False
+
+
+@dataclass
+class DataOptions:
+    data: Annotated[
+        str | None,
+        Option(
+            metavar="PATH", help="A CIFAR-10-C folder, a folder of images, .npy or .npz. Default: the embedded sample."
+        ),
+    ] = None
+    corruption: Corruptions = None
+    severity: Annotated[list[int] | None, Option(metavar="N", help="1 to 5, repeatable. Default: 5.")] = None
+    limit: Limit = None
+    shuffle: Annotated[
+        bool | None,
+        Option("--shuffle/--no-shuffle", help="Shuffle each segment. Default: plain data yes, benchmarks no."),
+    ] = None
+    classes: Annotated[Path | None, Option(metavar="FILE", help="The model's class names, one a line.")] = None
+    no_labels: Annotated[bool, Option("--no-labels", help="Ignore labels and class folders.")] = False
+
+
+@dataclass
+class ModelOptions:
+    model: Annotated[
+        str | None,
+        Option(metavar="SPEC", help="FILE.py:FACTORY, timm:NAME, torchvision:NAME, robustbench:NAME or embedded."),
+    ] = None
+    weights: Annotated[Path | None, Option(metavar="FILE", help="A checkpoint for the model.")] = None
+    size: Size = None
+    mean: Annotated[str | None, Option(metavar="R,G,B", help="Subtracted from images in [0, 1].")] = None
+    std: Annotated[str | None, Option(metavar="R,G,B", help="Then divided by.")] = None
+    classifier_precision: Annotated[
+        str, Option(metavar="NAME", help="fp32, bf16, or auto: bf16 for the costly methods, where it is fast.")
+    ] = "auto"
+
+
+@dataclass
+class ProjectionOptions:
+    diffusion: Annotated[
+        str | None, Option(metavar="ID_OR_FOLDER", help="A diffusers model. Default: google/ddpm-cifar10-32.")
+    ] = None
+    projection_seed: Annotated[int | None, Option(min=0, metavar="N", help="For the diffusion noise. Default: 0.")] = (
+        None
+    )
+    precision: Annotated[
+        str | None, Option(metavar="NAME", help="Of the UNet: auto (default), fp32, fp16, bf16 or int8.")
+    ] = None
+    compile: Annotated[
+        bool | None, Option("--compile/--no-compile", help="torch.compile the UNet. Default: for long GPU jobs.")
+    ] = None
+
+
+@dataclass
+class SamplerOptions:
+    sampler: Annotated[
+        str | None, Option(metavar="NAME", help="fast (default), restore, paper, ilvr, dda or blur.")
+    ] = None
+    start: Annotated[int | None, Option(metavar="T", help="paper, ilvr, dda: the timestep to noise the input to.")] = (
+        None
+    )
+    steps: Annotated[int | None, Option(metavar="N", help="paper, ilvr, dda: the steps from there.")] = None
+    scale: Annotated[int | None, Option(metavar="D", help="The low-pass filter's factor.")] = None
+    guidance: Annotated[float | None, Option(metavar="W", help="paper, dda: the gradient's weight.")] = None
+    alpha: Annotated[float | None, Option(metavar="A", help="The guided sample's share of the blend.")] = None
+    norm: Annotated[str | None, Option(metavar="NAME", help="paper: l2 or squared.")] = None
+    level: Annotated[float | None, Option(metavar="S", help="fast, restore: the least noise level.")] = None
+    overshoot: Annotated[
+        float | None, Option(metavar="X", help="fast, restore: the noise assumed, over the noise there.")
+    ] = None
+    sigma: Annotated[float | None, Option(metavar="S", help="blur: the Gaussian's width.")] = None
+
+
+@dataclass
+class MethodOptions:
+    method: MethodName = None
+    lr: Annotated[float | None, Option(metavar="RATE", help="Learning rate. Default: the published one.")] = None
+    conditional: Annotated[
+        bool | None, Option("--conditional/--no-conditional", help="dtape: keep the original where it is surer.")
+    ] = None
+    averaging: Annotated[
+        bool | None, Option("--averaging/--no-averaging", help="dtape: average the two views' logits.")
+    ] = None
+    option: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE", help="Any other option of the method, such as momentum=0.99. Repeatable."),
+    ] = None

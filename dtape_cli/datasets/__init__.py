@@ -1,0 +1,1 @@
+"""Images and labels: readers, corruptions and downloads."""

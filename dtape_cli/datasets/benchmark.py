@@ -1,0 +1,95 @@
+"""Benchmarks: folders in the CIFAR-10-C layout, and the embedded sample."""
+
+from pathlib import Path
+
+import numpy as np
+
+from dtape_cli import assets
+from dtape_cli.datasets.arrays import CIFAR10_FOLDER, as_labels, map_array, open_npz
+from dtape_cli.datasets.base import Shift, Source
+from dtape_cli.datasets.manifest import CLEAN, LABELS, read_manifest
+from dtape_cli.datasets.names import ALL_CORRUPTIONS, CIFAR10_CLASSES, CIFAR_SIZE, CORRUPTIONS, SEVERITIES
+from dtape_cli.datasets.pixels import Pixels, Rows, as_nhwc, fit_rows
+from dtape_cli.errors import UserError
+
+OFFICIAL_COUNT = 10_000
+OFFICIAL_CLASS_COUNTS = {"CIFAR-10-C": 10, "CIFAR-100-C": 100}
+FIRST_CIFAR10_TEST_LABELS = [3, 8, 8, 0, 6, 6, 1, 6, 3, 1]
+
+
+def is_benchmark(folder: Path) -> bool:
+    return any((folder / f"{name}.npy").exists() for name in ALL_CORRUPTIONS) or read_manifest(folder) is not None
+
+
+class BenchmarkSource(Source):
+    def __init__(self, folder: Path) -> None:
+        self.name, self._folder = str(folder), folder
+        manifest = read_manifest(folder)
+        if manifest is not None:
+            if not manifest.complete:
+                raise UserError(f"`dtape corrupt` has not finished writing {folder}. Run it again.")
+            self.corruptions, self.severities, self.count = manifest.corruptions, manifest.severities, manifest.count
+            self.class_folders, self.clean = manifest.class_folders, folder / CLEAN
+            self.labels = self._read_labels() if (folder / LABELS).exists() else None
+            return
+
+        self.corruptions, self.severities = ALL_CORRUPTIONS, SEVERITIES
+        self.count, left_over = divmod(map_array(folder / LABELS).size, len(SEVERITIES))
+        if left_over or not self.count:
+            raise UserError(f"{folder / LABELS} does not divide into five severities. Download or write it again.")
+        self.labels = self._read_labels()
+        self.class_count = OFFICIAL_CLASS_COUNTS.get(folder.name)
+        if self.labels[:10].tolist() == FIRST_CIFAR10_TEST_LABELS:
+            self.is_official_cifar10c = self.count == OFFICIAL_COUNT
+            self.clean = folder.parent / CIFAR10_FOLDER
+
+    def _read_labels(self) -> Rows:
+        path = self._folder / LABELS
+        by_severity = as_labels(map_array(path), self.count * len(self.severities), path).reshape(-1, self.count)
+        if (by_severity != by_severity[0]).any():
+            raise UserError(
+                f"{path} does not repeat the same labels for each of {len(self.severities)} severities, as the "
+                "CIFAR-10-C layout does. For one set of images, give --data an .npz file."
+            )
+        return np.array(by_severity[0])
+
+    def has(self, shift: Shift) -> bool:
+        return (self._folder / f"{shift.corruption}.npy").exists()
+
+    def read(self, shift: Shift, rows: Rows, size: int) -> Pixels:
+        path = self._folder / f"{shift.corruption}.npy"
+        if not path.exists():
+            raise UserError(f"{path} is missing. Restore it, or name the corruptions that you have with --corruption.")
+        images = as_nhwc(map_array(path), path)
+        if len(images) != self.count * len(self.severities):
+            raise UserError(
+                f"{path} has shape {images.shape}, but the folder has {len(self.severities)} severities of "
+                f"{self.count} images. Download or write it again."
+            )
+        return fit_rows(images, rows + self.count * self.severities.index(shift.severity), size, path)
+
+
+class EmbeddedSource(Source):
+    """Images drawn from the DDPM, and corrupted as they are read."""
+
+    name = "embedded sample (generated, model-labelled)"
+    corruptions, severities = ALL_CORRUPTIONS, SEVERITIES
+    class_count, clean = len(CIFAR10_CLASSES), assets.SAMPLE
+
+    def __init__(self) -> None:
+        sample = open_npz(assets.SAMPLE)
+        self.count, self.labels = sample.count, sample.labels
+        self._clean = sample.read(Shift(), np.arange(self.count), CIFAR_SIZE)
+
+    def read(self, shift: Shift, rows: Rows, size: int) -> Pixels:
+        from dtape_cli.datasets.corruptions import corrupt  # SciPy and OpenCV are slow to import
+
+        images = self._clean[: rows.max() + 1]
+        if shift.corruption and shift.severity:
+            images = corrupt(images, shift.corruption, shift.severity)
+        return fit_rows(images, rows, size, self.name)
+
+
+def default_corruptions(source: Source) -> list[str]:
+    """The standard ones; validation corruptions only where the data has no others."""
+    return [name for name in CORRUPTIONS if name in source.corruptions] or list(source.corruptions)

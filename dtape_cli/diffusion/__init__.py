@@ -1,0 +1,1 @@
+"""Projection: the denoiser, the samplers and their fast paths."""

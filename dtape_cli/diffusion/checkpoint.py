@@ -1,0 +1,91 @@
+"""Finding a diffusers model on disk or on the Hub, and naming it by content, without loading it."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from dtape_cli.digests import digest_of, file_digest
+from dtape_cli.errors import UserError, first_line
+from dtape_cli.progress import log
+
+WEIGHT_FILES = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+SUPPORTED = "Give --diffusion an unconditional pixel-space diffusers model (a UNet2DModel and its DDPM schedule)."
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({first_line(error)}). Download or save the model again.") from error
+
+
+@dataclass
+class DiffusionCheckpoint:
+    weights: Path
+    unet: dict[str, Any]
+    scheduler: dict[str, Any]
+
+    @property
+    def size(self) -> int:
+        size = self.unet.get("sample_size")
+        sides = set(size) if isinstance(size, list) else {size}
+        if len(sides) != 1 or not size:
+            raise UserError(f"The sample_size of {self.weights.parent} is {size}. dtape needs one, and a square one.")
+        return int(sides.pop())
+
+    @cached_property
+    def digest(self) -> str:
+        configs = [{k: v for k, v in c.items() if not k.startswith("_")} for c in (self.unet, self.scheduler)]
+        return digest_of([file_digest(self.weights), configs])
+
+
+def _in_folder(folder: Path) -> DiffusionCheckpoint | None:
+    """Pipelines keep their parts in subfolders; the first diffusers models keep them side by side."""
+    weights = [path for place in (folder / "unet", folder) for name in WEIGHT_FILES if (path := place / name).exists()]
+    schedules = [path for place in (folder / "scheduler", folder) if (path := place / "scheduler_config.json").exists()]
+    if not (weights and schedules and weights[0].with_name("config.json").exists()):
+        return None
+    unet, scheduler = _read_config(weights[0].with_name("config.json")), _read_config(schedules[0])
+    is_latent = (folder / "vqvae").exists() or (folder / "vae").exists() or unet.get("in_channels", 3) not in (1, 3)
+    is_conditional = unet.get("num_class_embeds") or unet.get("class_embed_type")
+    if unet.get("_class_name") != "UNet2DModel" or is_latent or is_conditional or "beta_schedule" not in scheduler:
+        raise UserError(f"{folder} is a latent, conditional or continuous-time model. {SUPPORTED}")
+    return DiffusionCheckpoint(weights[0], unet, scheduler)
+
+
+def find_checkpoint(name: str) -> DiffusionCheckpoint | None:
+    """Look on this machine alone: in a folder of that name, then in the Hub's cache."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return _in_folder(folder)
+    if not HUB_ID.fullmatch(name):
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    for config in ("config.json", "unet/config.json"):
+        if isinstance(found := try_to_load_from_cache(name, config), str):
+            return _in_folder(Path(found).parents[config.count("/")])
+    return None
+
+
+def obtain_checkpoint(name: str) -> DiffusionCheckpoint:
+    if found := find_checkpoint(name):
+        return found
+    if Path(name).exists() or not HUB_ID.fullmatch(name):
+        raise UserError(f"There is no diffusion model in {name}. {SUPPORTED}")
+    from huggingface_hub import snapshot_download
+
+    log.info(f"Downloading {name} from huggingface.co.")
+    mend = "Check the name and the network, or give --diffusion a local folder."
+    for weights in WEIGHT_FILES:
+        try:
+            folder = snapshot_download(name, allow_patterns=["*config.json", weights, f"unet/{weights}"])
+        except Exception as error:  # the Hub's client lets its HTTP library's errors through
+            raise UserError(f"Cannot download the diffusion model {name} ({first_line(error)}). {mend}") from error
+        if found := _in_folder(Path(folder)):
+            return found
+    raise UserError(f"{name} did not yield a UNet and a schedule. {mend}")

@@ -1,0 +1,111 @@
+"""Choosing the UNet's precision, and proving it against fp32 before it is used."""
+
+import copy
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from dtape_cli.datasets.base import Shift
+from dtape_cli.datasets.benchmark import EmbeddedSource
+from dtape_cli.datasets.names import CIFAR_SIZE, VALIDATION_CORRUPTIONS
+from dtape_cli.devices import has_fast_bf16, has_fast_int8, to_tensor
+from dtape_cli.diffusion import int8, samplers
+from dtape_cli.diffusion.checkpoint import DiffusionCheckpoint
+from dtape_cli.diffusion.denoiser import Denoiser, UNetCall, load_schedule, load_unet
+from dtape_cli.diffusion.noise import Noise
+from dtape_cli.diffusion.settings import Fast, Sampler
+from dtape_cli.digests import digest_of
+from dtape_cli.errors import UserError
+from dtape_cli.files import write_atomically
+from dtape_cli.progress import log
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+LEAST_PSNR = 48.0  # dB from fp32: about one grey level, RMS
+WORTH_PREPARING_FROM = 200  # images; preparing costs about 70 passes in fp32
+CALIBRATION_LEVELS = (0.1, 0.22, 0.5)
+ENGINE_VERSION = 1
+
+
+def choose_precision(requested: str | None, device: torch.device, sampler: Sampler, images: int) -> str:
+    """`images` counts the whole stream, cached or not, so that a resumed or split job chooses alike."""
+    if sampler.passes == 0:
+        return "fp32"
+    if requested == "int8" and (sampler.needs_gradient or not has_fast_int8(device)):
+        raise UserError("--precision int8 needs a CPU with AVX-512 VNNI and a sampler without gradients. Leave it out.")
+    if requested is not None:
+        return requested
+    if device.type != "cpu":
+        return "fp16"
+    if isinstance(sampler, Fast) and images >= WORTH_PREPARING_FROM:
+        return "int8" if has_fast_int8(device) else "bf16" if has_fast_bf16(device) else "fp32"
+    return "fp32"
+
+
+def _trial_images(first: int, each: int, size: int) -> Tensor:
+    """Generated pictures under the validation corruptions. A larger model gets fewer."""
+    rows = first + np.arange(max(1, each * CIFAR_SIZE // size))
+    sample = EmbeddedSource()
+    pixels = [sample.read(Shift(name, 5), rows + each * turn, size) for turn, name in enumerate(VALIDATION_CORRUPTIONS)]
+    return to_tensor(np.concatenate(pixels)) * 2 - 1
+
+
+def _project(model: Denoiser, x: Tensor, settings: Fast) -> Tensor:
+    return samplers.fast(model, x, Noise([bytes([row]) for row in range(len(x))], 0, x), settings)
+
+
+@torch.no_grad()
+def prepare(
+    checkpoint: DiffusionCheckpoint, device: torch.device, precision: str, engines: Path | None
+) -> tuple[Denoiser, str]:
+    """The denoiser in that precision, or in fp32 if it strays; and the precision that it has."""
+    exact, schedule = load_unet(checkpoint).to(device), load_schedule(checkpoint)
+
+    def denoiser(network: UNetCall) -> Denoiser:
+        return Denoiser(network, schedule, checkpoint.scheduler, device)
+
+    if precision == "fp32":
+        return denoiser(exact), precision
+
+    # What fp32 gave is kept between runs: the int8 ranges, and the projections to check against.
+    trial = _trial_images(first=20, each=2, size=checkpoint.size).to(device)
+    key = digest_of([checkpoint.digest, precision, ENGINE_VERSION, Fast().describe()])[:16]
+    path = engines / f"{precision}-{key}.safetensors" if engines else None
+
+    def measure() -> dict[str, Tensor]:
+        with int8.recording_ranges(exact) as ranges:
+            for level in CALIBRATION_LEVELS if precision == "int8" else ():
+                _project(denoiser(exact), _trial_images(first=0, each=4, size=checkpoint.size), Fast(level=level))
+        # Rounded, so that processes that sum in another order still agree.
+        rounded = {name: seen.bfloat16().float() for name, seen in ranges.items()}
+        return rounded | {"expected": _project(denoiser(exact), trial, Fast()).contiguous().cpu()}
+
+    def reduce(measured: dict[str, Tensor]) -> tuple[Denoiser, float]:
+        network = copy.deepcopy(exact)
+        if precision == "int8":
+            int8.quantise(network, measured, torch.bfloat16 if has_fast_bf16(device) else torch.float32)
+        else:
+            network.to(DTYPES[precision])
+        error = (_project(denoiser(network), trial, Fast()).cpu() - measured["expected"]).square().mean()
+        return denoiser(network), float(10 * (4 / error).log10())
+
+    if path is not None:
+        with suppress(OSError, SafetensorError, KeyError, ValueError, RuntimeError):  # absent or damaged: measure anew
+            reduced, psnr = reduce(safetensors.torch.load(path.read_bytes()))
+            if psnr >= LEAST_PSNR:
+                return reduced, precision
+    measured = measure()
+    reduced, psnr = reduce(measured)
+    if not psnr >= LEAST_PSNR:
+        log.info(
+            f"In {precision} this model is {psnr:.0f} dB from fp32, under the {LEAST_PSNR:.0f} needed: using fp32."
+        )
+        return denoiser(exact), "fp32"
+    if path is not None:
+        with suppress(OSError):  # only a saving of time
+            write_atomically(path, safetensors.torch.save(measured))
+    return reduced, precision

@@ -1,0 +1,1 @@
+"""Streams, the predict-then-update loop, and what a run leaves behind."""

@@ -1,0 +1,47 @@
+"""Watching adaptation without labels: agreement with the frozen model, and the spread of the predicted classes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from dtape_cli.progress import log
+
+WINDOW = 256  # the latest images that both models saw
+ENOUGH_TO_JUDGE = 64
+
+
+def spread(classes: Iterable[int]) -> float:
+    """The effective number of classes: the exponential of their entropy."""
+    counts = Counter(classes).values()
+    total = sum(counts)
+    return math.exp(-sum(count / total * math.log(count / total) for count in counts))
+
+
+@dataclass
+class Health:
+    classes_may_be_few: bool = False  # in a class-sorted stream, a narrow spread is the right answer
+    adapted: list[int] = field(default_factory=list)
+    frozen: list[int] = field(default_factory=list)
+    collapsed: bool = False
+
+    @property
+    def agreement(self) -> float:
+        """In percent."""
+        return 100 * sum(a == b for a, b in zip(self.adapted, self.frozen, strict=True)) / max(1, len(self.adapted))
+
+    @property
+    def spread(self) -> float:
+        return spread(self.adapted)
+
+    def __str__(self) -> str:
+        return f"agreement with the frozen model {self.agreement:.0f}%, spread {self.spread:.1f} classes"
+
+    def observe(self, adapted: list[int], frozen: list[int]) -> None:
+        self.adapted, self.frozen = (self.adapted + adapted)[-WINDOW:], (self.frozen + frozen)[-WINDOW:]
+        if self.collapsed or self.classes_may_be_few or len(self.adapted) < ENOUGH_TO_JUDGE:
+            return
+        # Low agreement alone is normal: under a strong shift it is the frozen model that is wrong.
+        if self.agreement < 50 and self.spread < max(1.5, spread(self.frozen) / 2):
+            self.collapsed = True
+            log.warning(f"The method has collapsed: {self}. Lower --lr, or try --method dtape-plus.")

@@ -1,0 +1,61 @@
+"""ROID (Marsden et al., 2024): weighted self-training of the normalisation layers, held near the source."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from dtape_cli.classifiers.classifier import Classifier
+from dtape_cli.classifiers.statistics import normalisation_parameters, use_batch_statistics
+from dtape_cli.methods.augmentation import augment
+from dtape_cli.methods.base import Method
+from dtape_cli.methods.losses import entropy, symmetric_cross_entropy
+from dtape_cli.methods.updates import adam, follow, take_step
+
+
+def _to_unit_range(values: Tensor) -> Tensor:
+    return (values - values.min()) / (values.max() - values.min()).clamp_min(1e-12)
+
+
+def soft_likelihood_ratio(logits: Tensor) -> Tensor:
+    capped = logits.softmax(1).clamp_max(0.99)
+    return -(capped * (capped / (1 - capped) + 1e-5).log()).sum(1)
+
+
+class Roid(Method):
+    def __init__(
+        self,
+        model: Classifier,
+        lr: float = 1e-3,
+        momentum: float = 0.99,  # of the weights, against the pull of the source
+        trend_momentum: float = 0.9,
+        temperature: float = 1 / 3,
+    ) -> None:
+        super().__init__(model)
+        use_batch_statistics(model)
+        self.optimiser = adam(normalisation_parameters(model), lr)
+        self.source = [parameter.detach().clone() for parameter in normalisation_parameters(model)]
+        self.trend = torch.full((model.classes,), 1 / model.classes, device=model.mean.device)
+        self.momentum, self.trend_momentum, self.temperature = momentum, trend_momentum, temperature
+
+    def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
+        logits: Tensor = self.model(x)
+        probabilities = logits.detach().softmax(1)
+        prior = probabilities.mean(0)
+
+        # Learn most from images that are certain, and unlike what has lately been predicted.
+        diversity = _to_unit_range(1 - F.cosine_similarity(self.trend[None], probabilities))
+        weights = (diversity * _to_unit_range(-entropy(logits.detach())) / self.temperature).exp()
+        kept = diversity >= diversity.mean()
+        self.trend = prior.lerp(self.trend, self.trend_momentum)
+
+        losses = soft_likelihood_ratio(logits[kept])
+        if len(losses) > 1:  # one image has no batch statistics
+            losses = losses + symmetric_cross_entropy(logits[kept], self.model(augment(x[kept], plain=True)))
+        take_step(self.optimiser, (weights[kept] * losses).sum() / len(x))
+        follow(normalisation_parameters(self.model), self.source, self.momentum)
+
+        smoothing = max(1 / len(x), 1 / len(prior)) / prior.max()
+        corrected = (prior + smoothing) / (1 + smoothing * len(prior))
+        return logits * corrected * len(prior)  # the last factor changes no prediction, and keeps confidences in scale

@@ -1,0 +1,47 @@
+"""Changing weights: optimiser steps, moving averages and restores, each fused over all parameters."""
+
+import copy
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from dtape_cli.errors import UserError
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def frozen_copy(model: Module) -> Module:
+    return copy.deepcopy(model).requires_grad_(False)
+
+
+def adam(parameters: Iterable[Tensor], lr: float) -> torch.optim.Optimizer:
+    """Unfreezes the parameters, and returns their optimiser."""
+    trained = [parameter.requires_grad_() for parameter in parameters]
+    if not trained:
+        raise UserError("This method trains normalisation layers, and the classifier has none. Choose another method.")
+    return torch.optim.Adam(trained, lr=lr, fused=True)
+
+
+def take_step(optimiser: torch.optim.Optimizer, loss: Tensor) -> None:
+    loss.backward()
+    optimiser.step()
+    optimiser.zero_grad()
+
+
+@torch.no_grad()
+def follow(follower: Iterable[Tensor], leader: Iterable[Tensor], momentum: float) -> None:
+    """follower ← momentum · follower + (1 - momentum) · leader"""
+    torch._foreach_lerp_(list(follower), list(leader), 1 - momentum)
+
+
+@torch.no_grad()
+def restore_at_random(model: nn.Module, source: nn.Module, probability: float) -> None:
+    """Return each scalar to its source value with this probability."""
+    parameters = list(model.parameters())
+    sizes = [parameter.numel() for parameter in parameters]
+    chosen = (torch.rand(sum(sizes), device=parameters[0].device) < probability).float().split(sizes)
+    # In each parameter's own layout, or the fused kernel would not take them.
+    masks = [mask.as_strided(p.shape, p.stride()) for mask, p in zip(chosen, parameters, strict=True)]
+    torch._foreach_lerp_(parameters, list(source.parameters()), masks)  # type: ignore[arg-type]

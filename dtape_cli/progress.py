@@ -1,0 +1,45 @@
+"""Notes and progress, on stderr. Without a terminal, a long job logs a line now and then."""
+
+import logging
+import sys
+import time
+
+from tqdm import tqdm
+
+log = logging.getLogger("dtape")
+
+SECONDS_BETWEEN_LINES = 30
+
+
+def describe_duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 1.5 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{max(2, seconds):.0f} seconds"
+
+
+class Progress:
+    """Counts images, and estimates the time left from the rate so far."""
+
+    def __init__(self, label: str, total: int, done: int = 0) -> None:
+        self.label, self.total, self.done = label, total, done
+        self._done_at_start = done
+        self._started = self._last_line = time.monotonic()
+        self._animated = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+        self._bar = tqdm(desc=label, total=total, initial=done, unit="image", leave=False, disable=not self._animated)
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+    def advance(self, count: int, status: str = "") -> None:
+        self.done += count
+        self._bar.set_postfix_str(status, refresh=False)
+        self._bar.update(count)
+        now = time.monotonic()
+        if not self._animated and now - self._last_line > SECONDS_BETWEEN_LINES and self.done < self.total:
+            self._last_line = now
+            left = (self.total - self.done) * (now - self._started) / (self.done - self._done_at_start)
+            log.info(f"{self.label}: {self.done:,} of {self.total:,}, about {describe_duration(left)} left. {status}")
