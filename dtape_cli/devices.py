@@ -24,7 +24,7 @@ def choose_device(name: str = "auto") -> torch.device:
             "Use --device cpu, or check the driver and the torch build."
         )
     if kind == "cuda":  # torchrun starts one process a card
-        return torch.device(kind, int(index or os.environ.get("LOCAL_RANK", 0)) % counts[kind])
+        return torch.device(kind, int(index or os.environ.get("LOCAL_RANK", "0")) % counts[kind])
     return torch.device(kind)
 
 

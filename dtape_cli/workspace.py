@@ -14,7 +14,7 @@ from dtape_cli.files import write_atomically
 from dtape_cli.progress import log
 from dtape_cli.user_code import is_file_spec
 
-KEYS: dict[str, type] = {
+KEYS: dict[str, Any] = {
     "data": str, "clean": Path, "classes": Path, "limit": int,
     "model": str, "weights": Path, "size": int, "mean": list, "std": list,
     "method": str, "batch_size": int, "seed": int,

@@ -15,9 +15,10 @@ from diffusers import DDIMScheduler, UNet2DModel
 from safetensors.torch import load_file
 from torch import Tensor
 
-from dtape_cli.classifiers.compact import CompactNet
+from dtape_cli.assets import EMBEDDED
+from dtape_cli.classifiers.loading import load_classifier
+from dtape_cli.diffusion.settings import DEFAULT_DIFFUSION
 
-DEFAULT_DIFFUSION = "google/ddpm-cifar10-32"
 PER_CLASS, CLASSES, MOST_DRAWS, BATCH, STEPS = 20, 10, 600, 20, 50
 
 
@@ -37,10 +38,7 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     args = parser.parse_args()
 
-    first = CompactNet().eval()
-    first.load_state_dict(load_file("dtape_cli/assets/classifier.safetensors"))
-    file, factory = args.second_classifier.split(":")
-    second = runpy.run_path(file)[factory]()
+    first, second = (load_classifier(spec).model for spec in (EMBEDDED, args.second_classifier))
     unet = UNet2DModel.from_pretrained(DEFAULT_DIFFUSION).to(memory_format=torch.channels_last)
     scheduler = DDIMScheduler.from_pretrained(DEFAULT_DIFFUSION)
     scheduler.set_timesteps(STEPS)

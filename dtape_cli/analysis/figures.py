@@ -1,6 +1,7 @@
 """Charts and pictures."""
 
 import io
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
@@ -13,7 +14,7 @@ from dtape_cli.experiment.gallery import Gallery
 from dtape_cli.text import printable
 
 MOST_POINTS = 150
-STYLE = {
+STYLE: Any = {
     "svg.fonttype": "none",
     "text.parse_math": False,
     "axes.spines.top": False,
@@ -33,10 +34,10 @@ def _saved(figure: Figure, kind: str) -> bytes:
     return content.getvalue()
 
 
-def _svg_with_legend(axes: Axes, handles: list[object], rows: list[Row]) -> bytes:
+def _svg_with_legend(axes: Axes, handles: list[Any], rows: list[Row]) -> bytes:
     # The space keeps matplotlib from hiding a name that starts with an underscore.
     labels = [printable(f" {row.method}" + ("" if row.sampler == "none" else f" / {row.sampler}"))[:70] for row in rows]
-    axes.legend(handles, labels, frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.28), ncols=3)  # type: ignore[arg-type]
+    axes.legend(handles, labels, frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.28), ncols=3)
     axes.figure.set_size_inches(10, 3.4 + 0.2 * (len(rows) // 3))  # type: ignore[union-attr]
     return _saved(axes.figure, "svg")  # type: ignore[arg-type]
 

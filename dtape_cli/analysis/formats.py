@@ -104,7 +104,7 @@ def _latex_text(text: str) -> str:
     """Plain ASCII, so that pdflatex compiles it: letters that it has no command for become their code points."""
 
     def symbol(character: str) -> str:
-        letter, *marks = unicodedata.normalize("NFD", character)
+        letter, *marks = list(unicodedata.normalize("NFD", character))
         if character in LATEX_SYMBOLS or character.isascii():
             return LATEX_SYMBOLS.get(character, character)
         if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in LATEX_ACCENTS:
@@ -163,9 +163,9 @@ def as_csv(tables: list[Table]) -> str:
         return spreadsheet_text(printable(value)) if isinstance(value, str) else value
 
     header, text = list(dict.fromkeys(key for line in lines for key in line)), io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        map(guarded, line) for line in (header, *([row.get(key) for key in header] for row in lines))
-    )
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(guarded, header))
+    writer.writerows([guarded(line.get(key)) for key in header] for line in lines)
     return text.getvalue().rstrip("\n")
 
 

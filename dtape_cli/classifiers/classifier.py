@@ -1,6 +1,7 @@
 """The one form in which methods see a model."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -29,12 +30,9 @@ class Classifier(nn.Module):
         if self.normalises:
             x = (x - self.mean) / self.std
         x = x.contiguous(memory_format=self.layout)
-        if not self.use_bf16:
+        with torch.autocast(x.device.type, torch.bfloat16) if self.use_bf16 else nullcontext():
             logits: Tensor = self.net(x)
-            return logits
-        with torch.autocast(x.device.type, torch.bfloat16):
-            logits = self.net(x)
-        return logits.float()
+        return logits.float() if self.use_bf16 else logits
 
     def features_and_logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The features are the input of the last nn.Linear that runs."""
@@ -50,7 +48,7 @@ class Classifier(nn.Module):
         """Try the model on a few images: check its outputs, find its head, and pick the faster memory layout."""
         trial = torch.rand(3, 3, size, size, generator=torch.Generator().manual_seed(0)).to(self.mean.device)
         hooks = [
-            layer.register_forward_pre_hook(lambda *_, name=name: setattr(self, "_head", name))  # type: ignore[misc]
+            layer.register_forward_pre_hook(lambda *_, name=name: setattr(self, "_head", name))
             for name, layer in self.net.named_modules()
             if isinstance(layer, nn.Linear)
         ]

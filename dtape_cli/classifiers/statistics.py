@@ -35,8 +35,8 @@ def source_share(images: int) -> float:
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each channel's mean and biased variance, in fp32."""
-    variance, mean = torch.var_mean(x.float(), [0, *range(2, x.ndim)], correction=0)
-    return mean, variance
+    unused = torch.zeros(2, x.shape[1], device=x.device)  # stored statistics in fp32 make it answer in fp32
+    return torch.batch_norm_update_stats(x.detach(), unused[0], unused[1], 0.0)
 
 
 def blend(batch: tuple[Tensor, Tensor], stored: tuple[Tensor, Tensor], share: float) -> tuple[Tensor, Tensor]:
@@ -59,8 +59,9 @@ class BlendWithSource(TorchFunctionMode):
         has_no_spread = x.numel() == x.shape[1]
         if not options["training"] or mean is None or variance is None or not (self.share or has_no_spread):
             return F.batch_norm(x, mean, variance, **options)
-        mean, variance = blend(moments(x.detach()), (mean, variance), 1.0 if has_no_spread else self.share)
-        return F.batch_norm(x, mean, variance, **options | {"training": False})
+        mean, variance = blend(moments(x), (mean, variance), 1.0 if has_no_spread else self.share)
+        options["training"] = False
+        return F.batch_norm(x, mean, variance, **options)
 
 
 @torch.no_grad()

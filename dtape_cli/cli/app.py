@@ -87,8 +87,8 @@ for verb in (
     fetch.fetch,
 ):
     app.command()(_command(verb))
-for name, action in {"list": cache.show, "verify": cache.verify, "export": cache.export, "prune": cache.prune}.items():
-    cache_app.command(name)(_command(action))
+for action in (cache.list_, cache.verify, cache.export, cache.prune):
+    cache_app.command(action.__name__.rstrip("_"))(_command(action))
 app.add_typer(cache_app, name="cache", help=cache.__doc__)
 
 

@@ -26,7 +26,7 @@ from dtape_cli.errors import UserError, require_choice
 from dtape_cli.text import printable
 
 
-def show(workdir: Workdir = None, json: Json = False) -> None:
+def list_(workdir: Workdir = None, json: Json = False) -> None:
     """Show what is cached, a line for each recipe.
 
     \b
@@ -38,7 +38,8 @@ def show(workdir: Workdir = None, json: Json = False) -> None:
 
     folder = Workspace.at(workdir).projections
     recipes = [summarise(name, shards) for name, shards in shards_by_recipe(folder).items()]
-    line = "{recipe}: {images:,} images in {shards} shards, {size}; {sampler} on {diffusion}, {precision}, seed {projection_seed}"
+    line = "{recipe}: {images:,} images in {shards} shards, {size}; "
+    line += "{sampler} on {diffusion}, {precision}, projection seed {projection_seed}"
     lines = [printable(line.format(**recipe, size=describe_bytes(recipe["bytes"]))) for recipe in recipes]
     output.show(
         json, {"folder": str(folder), "recipes": recipes}, "\n".join(lines) or f"{folder} holds no projections."

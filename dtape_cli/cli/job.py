@@ -160,8 +160,8 @@ class Job:
     def _default_method(self) -> str:
         if not self.chosen_sampler and self.projector.identity.size != self.classifier.size:
             log.info(
-                f"The classifier takes {self.classifier.size} pixels and the diffusion model {self.projector.identity.size}, "
-                "so the default method is plus-direct, without projection. --diffusion names a model of that size."
+                f"The classifier takes {self.classifier.size} pixels and the diffusion model another size, so the "
+                "default method is plus-direct, without projection. --diffusion can name a model of that size."
             )
             return "plus-direct"
         return "dtape" if self.source.corruptions else "dtape-plus"
@@ -195,7 +195,7 @@ class Job:
         return dataset, None if labels is None else labels[dataset.rows], names
 
     def run(
-        self, method: "MethodChoice", samplers: Sequence[Sampler], setting: str, batch_size: int | None, **stream: Any
+        self, method: "MethodChoice", samplers: Sequence[Sampler], setting: str, batch_size: int | None, order: str = "standard", rounds: int = 1, seed: int | None = None
     ) -> "Run":
         from dtape_cli.experiment.learner import uses_bf16
         from dtape_cli.experiment.run import Run
@@ -203,9 +203,7 @@ class Job:
         dataset, labels, names = self._classified
         self.require_matching_size(samplers, self.classifier.size)
         size = batch_size or self.defaults.get("batch_size", DEFAULT_BATCH_SIZE)
-        played = Stream(
-            self.shifts(setting), setting, batch_size=size, shuffled=dataset.shuffled, **{"seed": self.seed} | stream
-        )
+        played = Stream(self.shifts(setting), setting, order, rounds, size, dataset.shuffled, self.seed if seed is None else seed)
         bf16 = uses_bf16(self.model.classifier_precision, method, self.device)
         return Run(
             self.workspace, dataset, labels, names, played, self.classifier, method, samplers, self.projector, bf16

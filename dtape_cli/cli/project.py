@@ -35,9 +35,9 @@ def _parse_shard(text: str) -> "Part":
 
 def _totals_over_ranks(own: dict[str, Any], rank: "Part") -> dict[str, Any] | None:
     """Rank 0 speaks for all. They meet in torchrun's own store, so they need no process group."""
-    import torch.distributed
+    from torch.distributed.rendezvous import rendezvous
 
-    store, *_ = next(torch.distributed.rendezvous("env://", timeout=timedelta(days=365)))
+    store, *_ = next(rendezvous("env://", timeout=timedelta(days=365)))
     prefix = f"dtape/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
     store.set(f"{prefix}/{rank.number}", json.dumps(own))
     if rank.number:

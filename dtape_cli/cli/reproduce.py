@@ -20,7 +20,7 @@ ABLATIONS: list[dict[str, Any]] = [
     {"averaging": False},
     {},
 ]
-TABLES = {
+TABLES: dict[str, list[tuple[str, str, dict[str, Any]]]] = {
     "Table 1, sudden": [("sudden", name, {}) for name in FORWARD_PASSES],
     "Table 2, gradual": [("gradual", name, {}) for name in FORWARD_PASSES],
     "Table 3, ablation": [("sudden", "dtape", options) for options in ABLATIONS],

@@ -63,7 +63,7 @@ class ArraySource(Source):
 
 
 def open_npz(path: Path, with_labels: bool = True) -> ArraySource:
-    with _explaining_failure(path), np.lib.npyio.NpzFile(path) as archive:
+    with _explaining_failure(path), path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
         if "images" not in archive:
             raise UserError(
                 f"{path} has no array named 'images' (it has: {', '.join(archive) or 'none'}). "

@@ -63,7 +63,7 @@ def unpack(path: Path, archive: Archive, folder: Path) -> None:
             require_disk(sum(members[name].size for name in left), folder, f"Unpacking {path}")
             for name in left:
                 with atomic_file(staging / name) as file:
-                    shutil.copyfileobj(tar.extractfile(members[name]), file)  # type: ignore[misc]
+                    shutil.copyfileobj(tar.extractfile(members[name]), file)  # type: ignore[arg-type]
     except (tarfile.TarError, EOFError, zlib.error) as error:
         raise UserError(f"Cannot unpack {path} ({first_line(error)}). Download it again.") from error
     if not folder.exists():

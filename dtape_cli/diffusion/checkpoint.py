@@ -31,7 +31,7 @@ class DiffusionCheckpoint:
 
     @property
     def size(self) -> int:
-        size = self.unet.get("sample_size")
+        size: Any = self.unet.get("sample_size")
         sides = set(size) if isinstance(size, list) else {size}
         if len(sides) != 1 or not size:
             raise UserError(f"The sample_size of {self.weights.parent} is {size}. dtape needs one, and a square one.")

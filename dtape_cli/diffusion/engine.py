@@ -92,7 +92,7 @@ class Engine:
                     raise
                 if count == 1:
                     raise UserError(
-                        f"{self.device} has too little free memory to project one image. Free some, or use another --device."
+                        f"{self.device} lacks the memory to project one image. Free some, or use another --device."
                     ) from error
                 self._largest_batch = count // 2
                 log.info(f"Out of memory: going on with batches of {self._largest_batch}.")

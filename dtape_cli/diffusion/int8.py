@@ -17,7 +17,7 @@ HEADROOM = 1.25  # for activations beyond those seen in calibration
 
 
 def _quantised_convolutions(unet: nn.Module) -> dict[str, nn.Conv2d]:
-    found = {}
+    found: dict[str, nn.Conv2d] = {}
     for path, block in unet.named_modules():
         if isinstance(block, ResnetBlock2D):
             found |= {f"{path}.conv1": block.conv1, f"{path}.conv2": block.conv2}

@@ -15,7 +15,7 @@ GOLDEN, MIX_1, MIX_2 = map(_signed, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x9
 
 
 def _shift_right(bits: Tensor, count: int) -> Tensor:
-    return (bits >> count) & (2 ** (64 - count) - 1)  # torch's own shift keeps the sign
+    return (bits >> count) & ((1 << (64 - count)) - 1)  # torch's own shift keeps the sign
 
 
 def splitmix64(state: Tensor) -> Tensor:

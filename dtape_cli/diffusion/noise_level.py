@@ -1,5 +1,7 @@
 """Estimating how much noise an image already has."""
 
+import math
+
 from torch import Tensor
 
 
@@ -11,7 +13,7 @@ def colour_noise(x: Tensor) -> Tensor:
     """From the finest diagonal Haar band, less its mean over the channels: real detail is nearly grey."""
     even = x[..., : x.shape[2] // 2 * 2, : x.shape[3] // 2 * 2]
     band = (even[..., ::2, ::2] - even[..., ::2, 1::2] - even[..., 1::2, ::2] + even[..., 1::2, 1::2]) / 2
-    return _rms(band - band.mean(1, keepdim=True)) * 1.5**0.5
+    return _rms(band - band.mean(1, keepdim=True)) * math.sqrt(1.5)
 
 
 def grey_noise(x: Tensor) -> Tensor:
@@ -19,5 +21,5 @@ def grey_noise(x: Tensor) -> Tensor:
 
     Detail lives on this axis too, so the filter is sharper: second differences both ways (Immerkær, 1996).
     """
-    grey = x.sum(1, keepdim=True) / 3**0.5
+    grey = x.sum(1, keepdim=True) / math.sqrt(3)
     return _rms(grey.diff(n=2, dim=2).diff(n=2, dim=3)) / 6

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dtape_cli.diffusion.denoiser import Denoiser
+from dtape_cli.diffusion.equalising import equalise
 from dtape_cli.diffusion.lowpass import lowpass
 from dtape_cli.diffusion.noise_level import colour_noise, grey_noise
-from dtape_cli.diffusion.settings import Blur, Dda, Fast, Ilvr, Iterative, Paper
+from dtape_cli.diffusion.settings import Blur, Dda, Fast, Ilvr, Iterative, Paper, Restore
 from dtape_cli.errors import UserError
 
 Draw = Callable[[int], Tensor]  # a number names each draw of standard normal noise
@@ -93,6 +94,12 @@ def ilvr(model: Denoiser, x0: Tensor, draw: Draw, settings: Ilvr) -> Tensor:
     return x
 
 
+def _denoise_once(model: Denoiser, noisy: Tensor, level: Tensor, x0: Tensor, settings: Fast) -> Tensor:
+    """Take x̂₀ at each image's noise level, and give back the input's low frequencies."""
+    t = model.timestep_for(settings.overshoot * level)
+    return refine(model.predict_clean(model.signal_at(t) * noisy, t), x0, settings.scale, settings.alpha)
+
+
 def fast(model: Denoiser, x0: Tensor, draw: Draw, settings: Fast) -> Tensor:
     """The paper's projection in one pass, from a noise level chosen for each image."""
     # Measure the noise that is there, across colours and along the grey axis.
@@ -103,9 +110,13 @@ def fast(model: Denoiser, x0: Tensor, draw: Draw, settings: Fast) -> Tensor:
     noise = draw(0)
     along_grey = noise.mean(1, keepdim=True)
     noisy = x0 + (total**2 - grey**2).sqrt() * along_grey + (total**2 - colour**2).sqrt() * (noise - along_grey)
-    # Denoise once, and give back the input's low frequencies.
-    t = model.timestep_for(settings.overshoot * total)
-    return refine(model.predict_clean(model.signal_at(t) * noisy, t), x0, settings.scale, settings.alpha)
+    return _denoise_once(model, noisy, total, x0, settings)
+
+
+def restore(model: Denoiser, x0: Tensor, draw: Draw, settings: Restore) -> Tensor:
+    """Equalise, then denoise once. No noise is added, so no detail is lost to it."""
+    x0 = equalise(x0 / 2 + 0.5, may_cut=False) * 2 - 1
+    return _denoise_once(model, x0, grey_noise(x0).maximum(colour_noise(x0)).clamp_min(settings.level), x0, settings)
 
 
 def blur(model: None, x0: Tensor, draw: Draw, settings: Blur) -> Tensor:
@@ -115,5 +126,5 @@ def blur(model: None, x0: Tensor, draw: Draw, settings: Blur) -> Tensor:
 
 
 FUNCTIONS: dict[str, Callable[[Any, Tensor, Draw, Any], Tensor]] = {
-    function.__name__: function for function in (fast, paper, ilvr, dda, blur)
+    function.__name__: function for function in (fast, restore, paper, ilvr, dda, blur)
 }

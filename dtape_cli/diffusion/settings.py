@@ -66,6 +66,12 @@ class Fast(Sampler):
 
 
 @dataclass(frozen=True)
+class Restore(Fast):
+    name = "restore"
+    level: float = 0.1
+
+
+@dataclass(frozen=True)
 class Blur(Sampler):
     name = "blur"
     sigma: float = 0.9
@@ -122,8 +128,8 @@ class Dda(Iterative):
     guidance: float = 3.0
 
 
-SAMPLERS: dict[str, type[Sampler]] = {kind.name: kind for kind in (Fast, Paper, Ilvr, Dda, Blur)}
-PLUS_VIEWS = (Fast(),)
+SAMPLERS: dict[str, type[Sampler]] = {kind.name: kind for kind in (Fast, Restore, Paper, Ilvr, Dda, Blur)}
+PLUS_VIEWS = (Restore(), Restore(level=0.35))  # what dtape-plus needs
 
 
 def make_sampler(name: str, **settings: Any) -> Sampler:

@@ -40,7 +40,7 @@ def _is_constant(value: object) -> bool:
 
 class Learner:
     def __init__(
-        self, source: Classifier, choice: MethodChoice, batch_size: int, seed: int, bf16: bool, is_sorted: bool = False
+        self, source: Classifier, choice: MethodChoice, batch_size: int | None, seed: int, bf16: bool, is_sorted: bool = False
     ) -> None:
         self.source = copy.copy(source)  # the same weights, with a precision of its own
         self.source.use_bf16 = bf16
@@ -72,7 +72,7 @@ class Learner:
     def __call__(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
         self.steps += 1
         # A short batch leans on the source's statistics. A small batch size that was asked for is left as it is.
-        share = source_share(len(x)) if len(x) < self.batch_size else 0.0
+        share = source_share(len(x)) if self.batch_size is None or len(x) < self.batch_size else 0.0
         guard = BlendWithSource(share) if share or len(x) == 1 else nullcontext()
         with self._own_random_state(), torch.enable_grad(), guard:
             logits = self.method(x, views)

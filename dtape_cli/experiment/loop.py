@@ -54,7 +54,8 @@ class Loop:
         self.outcome = Outcome(torch.zeros(shape, dtype=torch.int32), torch.zeros(shape))
         if saved := read_checkpoint(self.checkpoint, self.learner.device):
             self.learner.restore(saved["learner"])
-            self.outcome = Outcome(**{k: v.cpu() if isinstance(v, Tensor) else v for k, v in saved["outcome"].items()})
+            self.outcome = found = Outcome(**saved["outcome"])
+            found.predictions, found.confidences = found.predictions.cpu(), found.confidences.cpu()
             log.info(f"Resuming after batch {len(self.outcome.batches.get('count', ()))}, from {self.checkpoint}.")
         self._saved_at = time.monotonic()
 

@@ -56,7 +56,8 @@ def select_shifts(source: Source, setting: str, corruptions: Sequence[str], seve
     for kind, asked, held in (("corruption", corruptions, source.corruptions), ("severity", levels, source.severities)):
         if absent := [one for one in asked if one not in held]:
             raise UserError(
-                f"{source.name} has no {kind} {absent[0]}, only {', '.join(map(str, held))}. Write it with `dtape corrupt`."
+                f"{source.name} has no {kind} {absent[0]}, only {', '.join(map(str, held))}. "
+ "Write it with `dtape corrupt`."
             )
     return [
         Shift(name, level) for name in dict.fromkeys(corruptions or default_corruptions(source)) for level in levels

@@ -17,7 +17,7 @@ def defocus_blur(x: Floats, level: int, rng: Generator) -> Floats:
 def glass_blur(x: Floats, level: int, rng: Generator) -> Floats:
     sigma, passes = ((0.05, 1), (0.25, 1), (0.4, 1), (0.25, 2), (0.4, 2))[level]
     pixels = truncate(gaussian(x, sigma))
-    image, row, column = np.indices(x.shape[:3], sparse=True)
+    image, row, column = np.ogrid[: len(x), : x.shape[1], : x.shape[2]]
     for _ in range(passes):
         # The benchmark's scan copies from pixels that it has not reached yet, so a pass is one gather.
         up, left = rng.integers(0, 2, (2, *x.shape[:3])) * ((row > 1) & (column > 1))

@@ -51,7 +51,7 @@ def pixelate(x: Floats, level: int, rng: Generator) -> Floats:
     side = x.shape[1]
     coarse = int(side * (0.95, 0.9, 0.85, 0.75, 0.65)[level])
     shrunk = (Image.fromarray(image).resize((coarse, coarse), Image.Resampling.BOX) for image in truncate(x))
-    return np.stack([np.asarray(image.resize((side, side), Image.Resampling.BOX)) for image in shrunk]) / 255
+    return np.array([image.resize((side, side), Image.Resampling.BOX) for image in shrunk], np.float64) / 255
 
 
 def jpeg_compression(x: Floats, level: int, rng: Generator) -> Floats:
@@ -60,4 +60,4 @@ def jpeg_compression(x: Floats, level: int, rng: Generator) -> Floats:
         encoded = io.BytesIO()
         Image.fromarray(image).save(encoded, "JPEG", quality=(80, 65, 58, 50, 40)[level])
         decoded.append(np.asarray(Image.open(encoded)))
-    return np.stack(decoded) / 255
+    return np.array(decoded, np.float64) / 255

@@ -51,4 +51,4 @@ def mean_of_zooms(x: Floats, factors: list[float]) -> Floats:
     planes = np.ascontiguousarray(np.moveaxis(x, 3, 1), np.float32)
     matrices = [_zoom_matrix(x.shape[1], factor) for factor in factors]
     total = sum(matrix @ planes @ matrix.T.copy() for matrix in matrices)
-    return np.moveaxis(np.asarray(total), 1, 3) / len(factors)
+    return np.moveaxis(np.asarray(total / len(factors)), 1, 3)

@@ -21,7 +21,7 @@ def frost_texture(side: int) -> Floats:
 
     def needle(start: complex, end: complex, shade: int, width: int) -> None:
         ends = [(round(point.real * OVERSAMPLING), round(point.imag * OVERSAMPLING)) for point in (start, end)]
-        cv2.line(canvas, *ends, shade, width)
+        cv2.line(canvas, ends[0], ends[1], shade, width)
 
     for _ in range(side**2 // PIXELS_A_FERN):
         root = complex(*rng.uniform(0, side, 2))

@@ -1,0 +1,133 @@
+"""The Python API: project a tensor; wrap a model, call it on batches, reset it. docs/python.md has examples."""
+
+import copy
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dtape_cli.cache.keys import image_keys
+from dtape_cli.cache.projector import Projector
+from dtape_cli.classifiers.classifier import Classifier
+from dtape_cli.devices import choose_device, to_pixels, to_tensor
+from dtape_cli.diffusion.checkpoint import DiffusionCheckpoint, obtain_checkpoint
+from dtape_cli.diffusion.engine import Engine
+from dtape_cli.diffusion.precision import choose_precision
+from dtape_cli.diffusion.settings import DEFAULT_DIFFUSION, PRECISIONS, Sampler, make_sampler
+from dtape_cli.errors import UserError, require_choice
+from dtape_cli.experiment.health import Health
+from dtape_cli.experiment.learner import Learner, uses_bf16
+from dtape_cli.methods.base import Method
+from dtape_cli.methods.registry import choose_method
+from dtape_cli.workspace import Workspace
+
+__all__ = ["Adapter", "UserError", "project"]
+
+
+def _require_images(images: Tensor) -> None:
+    is_batch = isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and len(images) > 0
+    if not is_batch or images.shape[1] != 3 or images.shape[2] != images.shape[3]:
+        raise UserError("Give the images as a float tensor of shape (N, 3, side, side).")
+    if not (images.min() >= 0 and images.max() <= 1):
+        raise UserError("The images have values outside [0, 1]. Give them without normalisation.")
+
+
+@lru_cache(maxsize=3)
+def _engine(weights: tuple[str, int] | None, device: torch.device, precision: str) -> Engine:
+    """Kept between calls. The weights' modification time is in the key, so that a retrained model is loaded anew."""
+    return Engine(weights and obtain_checkpoint(weights[0]), device, precision, None)
+
+
+class _Projections:
+    def __init__(self, diffusion: str | Path, seed: int, precision: str, device: str, workdir: str | Path | None) -> None:
+        require_choice("precision", precision, ("auto", *PRECISIONS))
+        workspace = Workspace.at(Path(workdir)) if workdir else None
+        folders = (workspace.projections, workspace.engines) if workspace else (Path(), None)
+        self.uses_cache = workspace is not None
+        self.projector = Projector(*folders, str(diffusion), seed, None if precision == "auto" else precision, device)
+
+    def __call__(self, images: Tensor, sampler: Sampler) -> Tensor:
+        projector, pixels = self.projector, to_pixels(images)
+        checkpoint: DiffusionCheckpoint | None = None
+        if sampler.passes:
+            checkpoint = None if self.uses_cache else obtain_checkpoint(projector.diffusion)
+            if (size := (checkpoint or projector.identity).size) != pixels.shape[1]:
+                raise UserError(f"{projector.diffusion} projects images of {size} pixels. Give `diffusion` one of yours.")
+        if self.uses_cache:
+            projector.ensure([sampler], lambda: [pixels])
+            return to_tensor(projector.read(sampler, pixels), images.device)
+        device = choose_device(projector.device)
+        weights = checkpoint and (projector.diffusion, checkpoint.weights.stat().st_mtime_ns)
+        engine = _engine(weights, device, choose_precision(projector.precision, device, sampler, len(pixels)))
+        batches = engine.project(sampler, pixels, image_keys(pixels).tolist(), projector.seed)
+        return to_tensor(np.concatenate(list(batches)), images.device)
+
+
+def project(
+    images: Tensor,
+    sampler: str = "fast",
+    *,
+    diffusion: str | Path = DEFAULT_DIFFUSION,
+    projection_seed: int = 0,
+    precision: str = "auto",
+    device: str = "auto",
+    workdir: str | Path | None = None,
+    **settings: Any,
+) -> Tensor:
+    """Project float RGB in [0, 1], NCHW. `settings` are the sampler's. With a `workdir`, this uses its cache."""
+    _require_images(images)
+    return _Projections(diffusion, projection_seed, precision, device, workdir)(images, make_sampler(sampler, **settings))
+
+
+class Adapter:
+    """Adapts a copy of `model` to the batches that it is called on. `options` are the method's."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        method: str | type[Method] = "dtape-plus",
+        *,
+        size: int = 32,
+        mean: Sequence[float] = (0,),
+        std: Sequence[float] = (1,),
+        sampler: str | Sampler | None = None,
+        diffusion: str | Path = DEFAULT_DIFFUSION,
+        seed: int = 0,
+        projection_seed: int = 0,
+        precision: str = "auto",
+        device: str = "auto",
+        workdir: str | Path | None = None,
+        **options: Any,
+    ) -> None:
+        choice, chosen_device = choose_method(method, options), choose_device(device)
+        source = Classifier(copy.deepcopy(model).float(), mean, std).to(chosen_device).requires_grad_(False)
+        source.inspect(size)
+        self._size, self._samplers = size, list(choice.kind.projections)
+        if sampler and self._samplers:
+            self._samplers = [make_sampler(sampler) if isinstance(sampler, str) else sampler]
+        self._project = _Projections(diffusion, projection_seed, precision, device, workdir)
+        self._learner = Learner(source, choice, None, seed, uses_bf16("auto", choice, chosen_device))
+
+    @torch.inference_mode(False)
+    def __call__(self, images: Tensor) -> Tensor:
+        """Logits for float RGB in [0, 1], NCHW. The method then learns from these images."""
+        _require_images(images)
+        if images.shape[2] != self._size:
+            raise UserError(f"The images have {images.shape[2]} pixels a side. Resize them, or pass size={images.shape[2]}.")
+        x = images.detach().to(self._learner.device, torch.float32, copy=True)
+        return self._learner(x, [self._project(x, sampler) for sampler in self._samplers]).to(images.device)
+
+    @torch.inference_mode(False)
+    def reset(self) -> None:
+        """Forget all that was learned."""
+        self._learner.health = Health()
+        self._learner.reset()
+
+    @property
+    def health(self) -> Health:
+        """`agreement` with the frozen model in percent, `spread` of the predicted classes, and `collapsed`."""
+        return self._learner.health

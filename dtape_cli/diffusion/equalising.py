@@ -1,0 +1,59 @@
+"""Bringing an image's contrast and spectrum back toward those of ordinary photographs, with no network.
+
+The noise that a projection assumes would swamp a faint or blurred image, so `restore` does this first.
+"""
+
+import math
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from dtape_cli.datasets.names import CIFAR_SIZE
+
+BANDS = (1.5, 3, 6, 12, 18, 26, 38)  # centres, in half-cycles across 32 pixels
+TYPICAL_LEVELS = (0.8, 1.08, 1.15, 1.11, 0.95, 0.52, -0.11)  # the mean of `band_levels` over the embedded sample
+SLOPE = 1.25  # amplitude falls about as frequency to this power, which would otherwise tilt each band
+ORDINARY_VARIATION = 0.3  # of a band's log amplitude between pictures; this much is left alone
+MOST_GAIN = math.log(8)
+OUTLIERS, LEAST_RANGE = 0.005, 0.05
+
+
+def stretch(x: Tensor) -> Tensor:
+    """Make each image span [0, 1]."""
+    values = x.flatten(1)
+    count = math.ceil(OUTLIERS * values.shape[1])
+    low, high = (values.topk(count, largest=side).values[:, -1, None, None, None] for side in (False, True))
+    return ((x - (low + high) / 2) / (high - low).clamp_min(LEAST_RANGE) + 0.5).clamp(0, 1)
+
+
+@cache
+def _tables(side: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The DCT matrix; each coefficient's share in each band; and the weights that average a band's power."""
+    index = np.arange(side)
+    dct = np.cos(np.pi * (index + 0.5) * index[:, None] / side) * np.sqrt(np.where(index, 2, 1) / side)[:, None]
+    radius = np.hypot(index, index[:, None]) * CIFAR_SIZE / side
+    octave = np.log(radius.clip(1e-6))
+    shares = np.stack([np.interp(octave, np.log(BANDS), one) * (radius > 0) for one in np.eye(len(BANDS))])
+    averages = shares * radius ** (2 * SLOPE) / shares.sum((1, 2), keepdims=True).clip(1e-9)
+    dct_on, shares_on, averages_on = (torch.tensor(t, dtype=torch.float32, device=device) for t in (dct, shares, averages))
+    return dct_on, shares_on, averages_on
+
+
+def band_levels(x: Tensor) -> Tensor:
+    """The log amplitude of each image's brightness in each band."""
+    dct, _, averages = _tables(x.shape[-1], x.device)
+    power = (dct @ x.mean(1) @ dct.T).square()
+    return (torch.einsum("nhw,bhw->nb", power, averages) + 1e-8).log() / 2
+
+
+def equalise(x: Tensor, may_cut: bool = True) -> Tensor:
+    """For RGB in [0, 1]. Without `may_cut` it only boosts, which leaves noise white for a denoiser."""
+    x = stretch(x)
+    dct, shares, _ = _tables(x.shape[-1], x.device)
+    shortfall = torch.tensor(TYPICAL_LEVELS).to(x.device, non_blocking=True) - band_levels(x)
+    log_gains = F.softshrink(shortfall, ORDINARY_VARIATION).clamp(-MOST_GAIN if may_cut else 0, MOST_GAIN)
+    gains = torch.einsum("nb,bhw->nhw", log_gains, shares).exp()[:, None]
+    return stretch(dct.T @ (dct @ x @ dct.T * gains) @ dct)

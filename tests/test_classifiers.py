@@ -1,0 +1,131 @@
+"""Model specs and checkpoints."""
+
+import argparse
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from dtape_cli.classifiers.loading import load_classifier
+from dtape_cli.classifiers.wide_resnet import WideResNet
+from dtape_cli.classifiers.zoos import import_robustbench
+from dtape_cli.errors import UserError
+
+
+def rewrite_pickle(path, old, new):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    (name,) = [name for name in members if name.endswith("data.pkl")]
+    assert old in members[name]
+    members[name] = members[name].replace(old, new)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+
+
+def from_a_gpu(weights, path):
+    torch.save(weights, path)
+    rewrite_pickle(path, b"X\x03\x00\x00\x00cpu", b"X\x06\x00\x00\x00cuda:3")
+
+
+def from_a_training_script(weights, path):
+    optimiser = torch.optim.Adam([torch.zeros(1, requires_grad=True)]).state_dict()
+    extras = {"best": np.float64(0.9), "epoch": np.int64(3), "losses": np.ones(2), "args": argparse.Namespace(lr=0.1, out=path)}
+    torch.save({"state_dict": {f"module.{k}": v for k, v in weights.items()}, "optimizer": optimiser, **extras}, path)
+
+
+def from_numpy_1(weights, path):
+    from_a_training_script(weights, path)
+    rewrite_pickle(path, b"numpy._core", b"numpy.core")
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        torch.save,
+        save_file,
+        from_a_gpu,
+        from_a_training_script,
+        from_numpy_1,
+        lambda weights, path: torch.save({"net": weights, "acc": 9}, path, _use_new_zipfile_serialization=False),
+        lambda weights, path: torch.save({f"_orig_mod.module.{k}": v for k, v in weights.items()}, path),
+    ],
+)
+def test_checkpoints_as_people_save_them(models, tiny_model, images, tmp_path, save):
+    weights = {key: (value * 2).contiguous() for key, value in tiny_model.net.state_dict().items()}
+    tiny_model.net.load_state_dict(weights)
+    save(weights, tmp_path / "weights.pth")
+    loaded = load_classifier(f"{models}:tiny", tmp_path / "weights.pth")
+    torch.testing.assert_close(loaded.model(images[:3]), tiny_model(images[:3]))
+    assert loaded.digest != load_classifier(f"{models}:tiny").digest
+
+
+def test_checkpoints_that_are_refused(dtape, models, tiny_model, tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return open, (str(tmp_path / "touched"), "w")
+
+    path = tmp_path / "weights.pt"
+    job = ("adapt", "--method", "source", "--model", f"{models}:three", "--weights", path)
+    torch.save({"state_dict": tiny_model.net.state_dict(), "extra": Touch()}, path)
+    assert "could run code" in dtape.error(*job)
+    assert not (tmp_path / "touched").exists()
+    torch.save(tiny_model.net.state_dict(), path)
+    assert "size mismatch" in dtape.error(*job)
+    path.write_bytes(path.read_bytes()[:999])
+    assert "Cannot read the weights" in dtape.error(*job)
+    path.write_text("<!DOCTYPE html><title>Quota exceeded</title>")
+    assert "HTML page" in dtape.error(*job)
+
+
+@pytest.mark.parametrize(("zoo", "name"), [("timm", "mobilenetv3_small_050"), ("torchvision", "shufflenet_v2_x0_5")])
+def test_zoo_models_bring_their_preprocessing_and_take_any_head(tmp_path, zoo, name):
+    import timm
+    import torchvision
+
+    net = (timm.create_model if zoo == "timm" else torchvision.models.get_model)(name, num_classes=7).eval()
+    torch.save(net.state_dict(), tmp_path / "tuned.pt")
+    loaded, x = load_classifier(f"{zoo}:{name}", tmp_path / "tuned.pt"), torch.rand(2, 3, 224, 224)
+    normalise = torchvision.transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    assert (loaded.size, loaded.model.classes) == (224, 7)
+    torch.testing.assert_close(loaded.model(x), net(normalise(x)))
+    plain = load_classifier(f"{zoo}:{name}", tmp_path / "tuned.pt", {"mean": [0], "std": [1]})
+    torch.testing.assert_close(plain.model(x), net(x))
+    with pytest.raises(UserError, match=f"Did you mean '{name}'"):
+        load_classifier(f"{zoo}:{name}0")
+
+
+def test_a_saved_model_remembers_its_preprocessing(dtape, models, tmp_path):
+    job = ("adapt", "--corruption", "fog", "--limit", 4, "--method", "tent", "--model", f"{models}:tiny")
+    dtape(*job, "--mean", "0.4", "--std", "0.2, 0.3, 0.4", "--size", 24, "--save-model", tmp_path / "m.safetensors")
+    loaded = load_classifier(f"{models}:tiny", tmp_path / "m.safetensors")
+    assert loaded.preprocessing == {"size": 24, "mean": [0.4], "std": [0.2, 0.3, 0.4]}
+
+
+def test_features_are_the_input_of_the_last_linear_layer(embedded, images):
+    features, logits = embedded.features_and_logits(images[:3])
+    torch.testing.assert_close(embedded.net.head(features), logits)
+
+
+@pytest.fixture
+def zoo():
+    try:
+        robustbench = import_robustbench()
+    except UserError:
+        pytest.skip("needs the robustbench extra")
+    cifar10 = next(models for dataset, models in robustbench.model_zoo.model_dicts.items() if dataset.value == "cifar10")
+    return next(models for threat, models in cifar10.items() if threat.value == "corruptions")
+
+
+@pytest.mark.parametrize("name", ["Standard", "Hendrycks2020AugMix_WRN"])
+def test_robustbench_models_give_that_packages_logits(zoo, images, tmp_path, name):
+    theirs, path = zoo[name]["model"](), tmp_path / f"cifar10/corruptions/{name}.pt"
+    theirs(images[:4])  # moves the stored statistics off their initial values
+    path.parent.mkdir(parents=True)
+    torch.save({"state_dict": {k: v for k, v in theirs.state_dict().items() if k not in ("mu", "sigma")}}, path)
+    for weights in (None, path):
+        ours = load_classifier(f"robustbench:{name}", weights, models=tmp_path).model
+        torch.testing.assert_close(ours(images[:2]), theirs.eval()(images[:2]), atol=1e-5, rtol=1e-4)
+    assert isinstance(ours.net, WideResNet) == (name == "Standard")

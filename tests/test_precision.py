@@ -1,0 +1,73 @@
+"""The fast paths give what fp32 gives, or are not used."""
+
+import numpy as np
+import pytest
+import torch
+from diffusers import UNet2DModel
+from helpers import NOISE, flip_bit
+
+from dtape_cli.cache.keys import image_keys
+from dtape_cli.datasets.corruptions import corrupt
+from dtape_cli.devices import has_fast_int8
+from dtape_cli.diffusion import int8
+from dtape_cli.diffusion.checkpoint import obtain_checkpoint
+from dtape_cli.diffusion.denoiser import load_unet
+from dtape_cli.diffusion.engine import Engine
+from dtape_cli.diffusion.precision import choose_precision, prepare
+from dtape_cli.diffusion.settings import Fast, Paper
+
+CPU = torch.device("cpu")
+needs_int8 = pytest.mark.skipif(not has_fast_int8(CPU), reason="needs a CPU with AVX-512 VNNI")
+
+
+def test_rewritten_unet_is_the_same_function(real_ddpm, images):
+    plain, t = UNet2DModel.from_pretrained(real_ddpm.weights.parent), torch.tensor([10, 700])
+    with torch.no_grad():
+        torch.testing.assert_close(load_unet(real_ddpm)(images[:2], t), plain(images[:2], t).sample, atol=1e-4, rtol=0)
+
+
+@needs_int8
+def test_int8_is_close_to_fp32_and_ignores_the_batch(real_ddpm, sample):
+    pixels = corrupt(sample[0][100:120], "shot_noise", 5)
+    engine = Engine(real_ddpm, CPU, "int8", None)
+
+    def project(engine, pixels, batch_size=None):
+        return np.concatenate(list(engine.project(Fast(), pixels, image_keys(pixels).tolist(), 0, batch_size)))
+
+    coarse = project(engine, pixels)
+    assert engine.precision == "int8"
+    assert np.abs(coarse.astype(int) - project(Engine(real_ddpm, CPU, "fp32", None), pixels)).mean() < 0.4
+    np.testing.assert_array_equal(project(engine, pixels[::-1][:7], 1), coarse[::-1][:7])
+
+
+@needs_int8
+def test_a_model_that_int8_spoils_runs_in_fp32(dtape, monkeypatch):
+    monkeypatch.setattr(int8, "HEADROOM", 0.01)  # clips nearly every activation
+    assert "using fp32" in dtape("project", *NOISE).stderr
+    assert dtape.json("cache", "list")["recipes"][0]["precision"] == "fp32"
+
+
+@needs_int8
+def test_a_prepared_engine_is_kept_and_a_damaged_one_is_made_again(tiny_diffusion, tmp_path):
+    checkpoint = obtain_checkpoint(str(tiny_diffusion))
+    assert prepare(checkpoint, CPU, "int8", tmp_path)[1] == "int8"
+    (path,) = tmp_path.iterdir()
+    original, written = path.read_bytes(), path.stat().st_ino
+    prepare(checkpoint, CPU, "int8", tmp_path)
+    assert path.stat().st_ino == written
+    flip_bit(path, 9)
+    assert prepare(checkpoint, CPU, "int8", tmp_path)[1] == "int8"
+    assert path.read_bytes() == original
+
+
+def test_small_jobs_and_guided_samplers_stay_in_fp32_on_a_cpu():
+    assert choose_precision(None, CPU, Fast(), 7) == "fp32"
+    assert choose_precision(None, CPU, Paper(), 10_000) == "fp32"
+    assert choose_precision(None, torch.device("cuda"), Paper(), 7) == "fp16"
+
+
+def test_fp16_is_for_the_unet_alone(tiny_diffusion, images):
+    model, precision = prepare(obtain_checkpoint(str(tiny_diffusion)), CPU, "fp16", None)
+    assert precision == "fp16"
+    assert {parameter.dtype for parameter in model.network.parameters()} == {torch.float16}
+    assert model.predict_clean(images[:1], torch.tensor([999])).dtype == torch.float32
