@@ -1,0 +1,109 @@
+"""Projection and adaptation, beside the plain recipes."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from diffusers import DDPMScheduler, UNet2DModel
+
+from benchmarks import baselines
+from benchmarks.timing import medians, print_row
+from dtape_cli.cache.keys import image_keys
+from dtape_cli.classifiers.classifier import Classifier
+from dtape_cli.classifiers.loading import load_classifier
+from dtape_cli.classifiers.wide_resnet import WideResNet
+from dtape_cli.datasets.base import Shift
+from dtape_cli.datasets.benchmark import EmbeddedSource
+from dtape_cli.devices import to_pixels, to_tensor
+from dtape_cli.diffusion.checkpoint import obtain_checkpoint
+from dtape_cli.diffusion.engine import Engine
+from dtape_cli.diffusion.noise import Noise
+from dtape_cli.diffusion.precision import choose_precision
+from dtape_cli.diffusion.settings import Fast, Paper
+from dtape_cli.experiment.learner import Learner, uses_bf16
+from dtape_cli.methods.registry import choose_method
+
+PAPER_STEPS = 10
+
+
+def sample(count, corruption="fog"):
+    return EmbeddedSource().read(Shift(corruption, 5), np.arange(count) % 200, 32)
+
+
+def run_engine(engine, sampler, pixels):
+    return np.concatenate(list(engine.project(sampler, pixels, image_keys(pixels).tolist(), 0)))
+
+
+def psnr(one, other):
+    return 10 * np.log10(255**2 / max(1e-6, np.mean((one.astype(float) - other) ** 2)))
+
+
+def _projection_row(options, sampler, count, batch_sizes, plain):
+    device, pixels, results = options.device, sample(count), {}
+    engine = Engine(obtain_checkpoint(options.diffusion), device, choose_precision(None, device, sampler, 150_000), None)
+    if options.compile:
+        engine.compile()
+    x0 = to_tensor(pixels, device) * 2 - 1
+    noise = Noise(image_keys(pixels).tolist(), 0, x0)(0)
+
+    def theirs(size):
+        results["plain"] = to_pixels(torch.cat(list(map(plain, x0.split(size), noise.split(size)))) / 2 + 0.5)
+
+    def ours():
+        results["dtape"] = run_engine(engine, sampler, pixels)
+
+    seconds = medians({size: partial(theirs, size) for size in batch_sizes} | {"dtape": ours}, options.repeats)
+    best = min(batch_sizes, key=seconds.get)
+    check = f"{engine.precision}; baseline at batch {best}"
+    check += f"; {psnr(results['plain'], results['dtape']):.0f} dB from it" if isinstance(sampler, Fast) else ""
+    rates = [count * sampler.passes / seconds[name] for name in ("dtape", best)]
+    print_row(f"`{sampler.name}` projection", rates[0], "passes/s", rates[1], rates[0] / rates[1], check)
+
+
+def projection(options):
+    checkpoint, on_cpu = obtain_checkpoint(options.diffusion), options.device.type == "cpu"
+    unet = UNet2DModel.from_pretrained(checkpoint.weights.parent, low_cpu_mem_usage=False).to(options.device).requires_grad_(False)
+    scheduler = DDPMScheduler.from_config(checkpoint.scheduler)
+    plain = partial(baselines.fast, unet, scheduler.alphas_cumprod.to(options.device))
+    _projection_row(options, Fast(), *((64, (4, 8, 16, 32)) if on_cpu else (4096, (256, 1024))), plain)
+    sizes = (4, (4,)) if on_cpu else (256, (128, 256))
+    _projection_row(options, Paper(start=PAPER_STEPS - 1), *sizes, lambda x0, _: baselines.paper(unet, scheduler, x0, PAPER_STEPS))
+
+
+def _adaptation_rows(options, name, model, repeats):
+    x = to_tensor(sample(200, "gaussian_noise"), options.device)
+    g = to_tensor(sample(200, "speckle_noise"), options.device)
+
+    def learner(method):
+        choice = choose_method(method)
+        return Learner(model, choice, 200, 0, uses_bf16("auto", choice, options.device))
+
+    for method in ("cotta", "dtape"):
+        ours, plain, found = learner(method), getattr(baselines.MeanTeacher(model.net), method), {}
+
+        def step_ours(ours=ours, found=found):
+            found["dtape"] = ours(x, [g]).argmax(1).cpu()
+
+        def step_plain(ours=ours, plain=plain, found=found):
+            torch.manual_seed(ours.step_seed())
+            found["plain"] = plain(x, g).argmax(1).cpu()
+
+        contenders = {"dtape": step_ours, "plain": step_plain}
+        if method == "dtape":
+            contenders["plus"] = lambda plus=learner("dtape-plus"): plus(x, [g, g]).cpu()  # noqa: B008
+        ms = {key: 1000 * value for key, value in medians(contenders, repeats).items()}
+        check = f"{'bf16' if ours.source.use_bf16 else 'fp32'}; {(found['dtape'] == found['plain']).sum()} of 200 predictions alike"
+        print_row(f"`{method}` step, {name}", ms["dtape"], "ms", ms["plain"], ms["plain"] / ms["dtape"], check)
+    print_row(f"`dtape-plus` step against `dtape`'s, {name}", ms["plus"], "ms", ms["dtape"], ms["plus"] / ms["dtape"], "a cost")
+
+
+def adaptation(options):
+    loaded = load_classifier(options.model, device=options.device)
+    _adaptation_rows(options, loaded.name, loaded.model, options.repeats)
+
+
+def wide_resnet(options):
+    torch.manual_seed(0)
+    model = Classifier(WideResNet()).to(options.device).requires_grad_(False)
+    model.inspect(32)
+    _adaptation_rows(options, "WRN-28-10 (random weights)", model, 1 if options.device.type == "cpu" else options.repeats)

@@ -1,0 +1,270 @@
+"""Kills, signals, damage, full disks and too little memory: nothing is lost, and nothing wrong is used."""
+
+import errno
+import json
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from helpers import NOISE, ROOT, TWO, finish, flip_bit, read_csv
+from kills import kill_then_finish, uninterrupted
+from PIL import Image
+
+from dtape_cli import assets
+from dtape_cli.cache.shards import DamagedShardError, read_images, read_shard
+from dtape_cli.diffusion.engine import Engine
+from dtape_cli.digests import file_digest
+from dtape_cli.experiment.learner import Learner
+from dtape_cli.experiment.records import read_records
+from dtape_cli.methods.registry import METHODS
+
+KILLS_EACH = int(os.environ.get("KILLS_EACH", "1"))
+FEW = (*NOISE, "--limit", 8)
+
+
+@dataclass
+class Job:
+    arguments: Callable
+    result: Callable
+    first_notes: tuple = ("data:",)
+    env: dict = field(default_factory=dict)
+    launcher: tuple = ("-m", "dtape_cli")
+
+
+def visible_files(dtape):
+    paths = (path for path in dtape.workdir.rglob("[!.]*") if path.is_file())
+    return {str(path.relative_to(dtape.workdir)): file_digest(path) for path in paths}
+
+
+def errors(dtape):
+    runs = read_records(dtape.workdir / "runs")
+    return sorted(json.dumps([r["method"], r.get("batches"), r["result"].get("rows")]) for r in runs)
+
+
+@pytest.fixture
+def jobs(models, mirror):
+    model, mirror.pause = ("--model", f"{models}:tiny"), 0.03
+    adapt = ("adapt", *TWO, *model, "--sampler", "blur", "--batch-size", 4, "--lr", 0.01, "--force")
+    return {
+        "project": Job(lambda _: ("project", "--limit", 48, "--precision", "fp32"), lambda d: d.projections()),
+        "adapt": Job(
+            lambda d: (*adapt, "--predictions", d.workdir / "p.csv", "--option", "momentum=0.9"),
+            lambda d: (read_csv(d.workdir / "p.csv"), errors(d)),
+        ),
+        "corrupt": Job(lambda d: ("corrupt", assets.SAMPLE, d.workdir / "out"), visible_files),
+        "fetch": Job(
+            lambda _: ("fetch", "--mirror", mirror.url),
+            visible_files,
+            ("Downloading", "Found"),
+            {"MIRROR_FOLDER": str(mirror.folder)},
+            (ROOT / "tests/mirror.py",),
+        ),
+        "reproduce": Job(lambda _: ("reproduce", *FEW, *model), errors),
+    }
+
+
+@pytest.mark.parametrize("verb", ["project", "adapt", "corrupt", "fetch", "reproduce"])
+def test_a_rerun_after_kills_gives_the_uninterrupted_result(dtape, jobs, verb):
+    expected, seconds = uninterrupted(dtape, jobs[verb])
+    rng, kills = random.Random(verb), 0
+    for trial in range(10 * KILLS_EACH):
+        other = dtape.sibling(f"trial-{trial}")
+        moments = [rng.uniform(0, 0.85 * seconds) for _ in range(min(2, KILLS_EACH - kills))]
+        kills += kill_then_finish(other, jobs[verb], moments)
+        assert jobs[verb].result(other) == expected
+        if kills == KILLS_EACH:
+            break
+    print(f"{verb}: {kills} kills in {trial + 1} workspaces")
+    assert kills == KILLS_EACH
+
+
+def interrupt_after(monkeypatch, owner, name, calls):
+    """A real Ctrl-C, in the middle of a step."""
+    original, made = getattr(owner, name), []
+
+    def counted(*arguments):
+        made.append(1)
+        if len(made) == calls:
+            signal.raise_signal(signal.SIGINT)
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, counted)
+    return made
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_resumes_with_identical_predictions(dtape, models, monkeypatch, tmp_path, method):
+    job = ("adapt", *TWO, "--model", f"{models}:tiny", "--method", method, "--sampler", "blur", "--limit", 120, "--batch-size", 30)
+    job += ("--option", "augmentations=2") * (method == "cotta") + ("--setting", "reset") * (method == "tent")
+    dtape(*job, "--predictions", tmp_path / "whole.csv", "--save-model", tmp_path / "whole")
+    steps = interrupt_after(monkeypatch, Learner, "__call__", 5)
+    stopped = dtape.invoke(*job)
+    assert stopped.exit_code == 130 and "same command" in stopped.stderr
+    assert "Resuming after batch 5" in dtape(*job, "--predictions", tmp_path / "resumed.csv", "--save-model", tmp_path / "resumed").stderr
+    assert len(steps) == 8
+    assert read_csv(tmp_path / "resumed.csv") == read_csv(tmp_path / "whole.csv")
+    assert file_digest(tmp_path / "resumed") == file_digest(tmp_path / "whole")
+    assert not list((dtape.workdir / "checkpoints").iterdir())
+
+
+def test_a_damaged_checkpoint_is_not_used(dtape, monkeypatch):
+    job = ("adapt", *FEW, "--method", "tent", "--batch-size", 2)
+    expected = dtape.json(*job)["segments"]
+    interrupt_after(monkeypatch, Learner, "__call__", 2)
+    dtape.invoke(*job)
+    flip_bit(next((dtape.workdir / "checkpoints").iterdir()), 900_000)
+    again = dtape(*job, "--json")
+    assert "is damaged" in again.stderr and json.loads(again.stdout)["segments"] == expected
+
+
+def test_ctrl_c_keeps_finished_projections(dtape, monkeypatch):
+    interrupt_after(monkeypatch, Engine, "_project_batch", 3)
+    assert dtape.invoke("project", *FEW, "--batch-size", 3).exit_code == 130
+    assert dtape.json("project", *FEW)["reused"] == 6
+
+
+def test_sigterm_keeps_finished_work_and_says_how_to_go_on(dtape):
+    process = dtape.start("project", "--setting", "gradual", "--precision", "fp32", env={"DTAPE_SAVE_SECONDS": "0.2"})
+    while not dtape.shards and process.poll() is None:
+        time.sleep(0.05)
+    process.terminate()
+    done = finish(process)
+    assert done.returncode == 143 and "same command" in done.stderr and "Traceback" not in done.stderr
+    assert dtape.json("cache", "verify")["intact"] >= 1
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda path: flip_bit(path, -500), lambda path: flip_bit(path, 60), lambda path: os.truncate(path, 9000)]
+)
+@pytest.mark.parametrize("job", [("adapt", "--method", "dda"), ("project", "--verify")])
+def test_a_damaged_shard_is_named_and_recomputed(dtape, spoil, job):
+    dtape("project", *FEW)
+    (shard,), expected = dtape.shards, dtape.projections()
+    spoil(shard)
+    assert shard.name in dtape(*job, *FEW).stderr
+    assert dtape.projections() == expected
+
+
+def test_damage_is_an_error_where_it_cannot_be_mended(dtape):
+    for job in (("adapt", *FEW, "--no-project"), ("cache", "verify")):
+        dtape("project", *FEW)
+        (shard,) = dtape.shards
+        flip_bit(shard, -500)
+        result = dtape.invoke(*job)
+        assert result.exit_code == 2 and shard.name in result.stderr
+
+
+def test_no_flipped_bit_changes_what_a_shard_gives(dtape):
+    dtape("project", *NOISE, "--limit", 1, "--sampler", "blur")
+    (path,), noticed = dtape.shards, 0
+    good, rng = read_shard(path), random.Random(0)
+    images = read_images(good)
+    for position in rng.sample(range(path.stat().st_size), 1500):
+        flip_bit(path, position, bit := rng.randrange(8))
+        try:
+            shard = read_shard(path)
+            assert (shard.recipe, shard.precision, shard.keys) == (good.recipe, good.precision, good.keys)
+            assert np.array_equal(read_images(shard), images)
+        except DamagedShardError:
+            noticed += 1
+        flip_bit(path, position, bit)
+    assert noticed > 700
+
+
+def test_a_disk_that_fills_ends_clearly_and_loses_nothing(dtape):
+    dtape("project", *FEW)
+    kept = dtape.projections()
+    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))  # noqa: E731
+    done = dtape.spawn("project", *NOISE, "--limit", 60, preexec_fn=limit)
+    assert done.returncode == 2 and "Free some disk space" in done.stderr and "Traceback" not in done.stderr
+    assert dtape.projections() == kept and len(list((dtape.workdir / "projections").iterdir())) == 1
+
+
+def test_a_failed_write_leaves_the_old_file(dtape, monkeypatch, tmp_path):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    dtape("adapt", *FEW, "--method", "bn")
+    (tmp_path / "page.html").write_text("old")
+    monkeypatch.setattr(os, "fsync", full)
+    assert "page.html: No space" in dtape.error("report", "--html", tmp_path / "page.html", "--force")
+    assert (tmp_path / "page.html").read_text() == "old"
+
+
+def test_work_that_cannot_fit_the_disk_is_refused_at_once(dtape, monkeypatch, tmp_path):
+    usage = shutil.disk_usage(tmp_path)._replace(free=100_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    for job in (("project",), ("corrupt", assets.SAMPLE, tmp_path / "out"), ("fetch", "--mirror", "http://127.0.0.1:9")):
+        assert "0.1 MB free" in dtape.error(*job)
+
+
+def test_read_only_caches_work_and_read_only_workspaces_end_clearly(dtape):
+    launcher = ("-m", "dtape_cli")
+    if os.geteuid() == 0:  # root ignores permissions until it gives that power up
+        if not shutil.which("setpriv"):
+            pytest.skip("needs setpriv when run as root")
+        drop = "import os, sys; os.execvp('setpriv', ['setpriv', '--bounding-set=-dac_override', sys.executable, *sys.argv[1:]])"
+        launcher = ("-c", drop, *launcher)
+    dtape("project", *FEW)
+    for folder in (dtape.workdir / "projections", dtape.workdir):
+        folder.chmod(0o555)
+    job = ("adapt", *FEW, "--method", "dda")
+    assert dtape.spawn("project", *FEW, launcher=launcher).returncode == 0
+    for refused in (job, ("project", *NOISE, "--limit", 9)):
+        done = dtape.spawn(*refused, launcher=launcher)
+        assert done.returncode == 2 and "Cannot write in" in done.stderr
+    other = dtape.sibling("mine")
+    with (other.workdir / "dtape.toml").open("a") as config:
+        config.write("cache = '../workspace/projections'\n")
+    assert other.spawn(*job, "--no-project", launcher=launcher).returncode == 0
+
+
+def test_projection_retries_with_smaller_batches_when_memory_runs_out(dtape, monkeypatch):
+    original, fits = Engine._project_batch, 0
+
+    def limited(engine, sampler, pixels, *rest):
+        if len(pixels) > fits:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return original(engine, sampler, pixels, *rest)
+
+    monkeypatch.setattr(Engine, "_project_batch", limited)
+    assert "one image" in dtape.error("project", *FEW)
+    fits = 3
+    assert "batches of 2" in dtape("project", *FEW).stderr
+    assert len(dtape.projections()) == 8
+
+
+def test_adaptation_that_runs_out_of_memory_names_the_batch_size(dtape, monkeypatch):
+    monkeypatch.setattr(Learner, "__call__", lambda *_: torch.empty(2**50))
+    assert "--batch-size" in dtape.error("adapt", *FEW)
+    assert len(dtape.projections()) == 8
+
+
+def test_data_past_the_limits_is_refused_under_a_memory_cap(dtape, tmp_path):
+    with zipfile.ZipFile(tmp_path / "large.npz", "w") as archive:
+        archive.writestr("images.npy", b"")
+        archive.filelist[0].file_size = 3 * 2**30
+    np.save(tmp_path / "many.npy", np.zeros((20_000, 8, 8), np.uint8))
+    (tmp_path / "photos").mkdir()
+    Image.new("1", (16_000, 16_000)).save(tmp_path / "photos/huge.png")
+    cap = lambda: resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))  # noqa: E731
+    for data, words in (("large.npz", "3.2 GB of memory"), ("many.npy", "3.0 GB of memory"), ("photos", "250,000,000 pixels")):
+        done = dtape.spawn("project", "--data", tmp_path / data, "--sampler", "blur", "--size", 224, preexec_fn=cap)
+        assert done.returncode == 2 and words in done.stderr, done.stderr
+
+
+def test_a_shard_opens_with_plain_h5py(dtape):
+    dtape("project", *FEW)
+    with h5py.File(dtape.shards[0]) as file:
+        assert (file.attrs["format_version"], file["images"].shape) == (1, (8, 32, 32, 3))
+        assert json.loads(file.attrs["settings"])["sampler"]["name"] == "fast"
