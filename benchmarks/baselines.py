@@ -43,7 +43,7 @@ def augment(x):
     for name, amount in draw.colours:
         x = getattr(T, f"adjust_{name}")(x, amount)
     x = T.affine(T.pad(x, [16], padding_mode="edge"), draw.degrees, list(draw.shift), draw.zoom, [0.0], InterpolationMode.BILINEAR)
-    x = T.center_crop(T.gaussian_blur(x, [5], [draw.blur]), [32])
+    x = T.center_crop(T.gaussian_blur(x, [5, 5], [draw.blur] * 2), [32])
     x = x.flip(3) if draw.flip else x
     return (x + 0.005 * torch.randn_like(x)).clamp(0, 1)
 

@@ -169,7 +169,7 @@ def test_augmentation_matches_cottas_recipe_in_torchvision(images, side, seed):
         expected = getattr(T, f"adjust_{name}")(expected, amount)
     expected = T.pad(expected, [side // 2], padding_mode="edge")
     expected = T.affine(expected, draw.degrees, list(draw.shift), draw.zoom, [0.0], InterpolationMode.BILINEAR)
-    expected = T.center_crop(T.gaussian_blur(expected, [5], [draw.blur]), [side])
+    expected = T.center_crop(T.gaussian_blur(expected, [5, 5], [draw.blur] * 2), [side])
     torch.testing.assert_close(apply_augmentation(x, draw), expected.flip(3) if draw.flip else expected, atol=1e-3, rtol=0)
 
 
