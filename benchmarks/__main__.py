@@ -24,6 +24,7 @@ def parse_options(description):
     parser.add_argument("--model", default=EMBEDDED, help="the classifier, as for dtape adapt")
     parser.add_argument("--diffusion", default=DEFAULT_DIFFUSION)
     parser.add_argument("--compile", action="store_true", help="torch.compile the UNet")
+    parser.add_argument("--tune-allocator", action="store_true", help="as the command does; the baselines gain from it too")
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     if unknown := set(options.groups) - GROUPS.keys():
@@ -32,7 +33,8 @@ def parse_options(description):
 
 
 def run(options, groups):
-    keep_freed_memory()  # as the command does; the baselines gain from it too
+    if options.tune_allocator:
+        keep_freed_memory()
     print(f"{describe_device(options.device)}, torch {torch.__version__}\n")
     print_header()
     for name in groups:

@@ -86,6 +86,7 @@ def project(
 class Adapter:
     """Adapts a copy of `model` to the batches that it is called on. `options` are the method's."""
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         model: nn.Module,

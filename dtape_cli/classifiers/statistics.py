@@ -9,6 +9,8 @@ from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+Moments = tuple[Tensor, Tensor]  # a mean and a variance for each channel
+
 NORMALISATION_LAYERS = (_BatchNorm, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 FEW_IMAGES = 32  # fewer than this give statistics too noisy to use alone
 SOURCE_COUNTS_AS = 32  # images, when they are blended in
@@ -33,35 +35,58 @@ def source_share(images: int) -> float:
     return SOURCE_COUNTS_AS / (SOURCE_COUNTS_AS + images) if images < FEW_IMAGES else 0.0
 
 
-def moments(x: Tensor) -> tuple[Tensor, Tensor]:
+def moments(x: Tensor) -> Moments:
     """Each channel's mean and biased variance, in fp32."""
     unused = torch.zeros(2, x.shape[1], device=x.device)  # stored statistics in fp32 make it answer in fp32
     return torch.batch_norm_update_stats(x.detach(), unused[0], unused[1], 0.0)
 
 
-def blend(batch: tuple[Tensor, Tensor], stored: tuple[Tensor, Tensor], share: float) -> tuple[Tensor, Tensor]:
+def blend(batch: Moments, stored: Moments, share: float) -> Moments:
     """The mean and variance of a mixture in which the stored statistics have this share."""
     between = share * (1 - share) * (batch[0] - stored[0]) ** 2
     return batch[0].lerp(stored[0], share), batch[1].lerp(stored[1], share) + between
 
 
-class BlendWithSource(TorchFunctionMode):
-    """Inside this block, batch statistics are mixed with the stored ones, whichever module asks for them."""
+class _StatisticsMode(TorchFunctionMode):
+    """Inside this block, `choose` picks the statistics of every batch norm, whichever module calls it."""
+
+    def choose(self, x: Tensor, stored: Moments, training: bool) -> Moments | None:
+        """None leaves the call as it is."""
+        raise NotImplementedError
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.batch_norm and args[1] is not None and (chosen := self.choose(args[0], args[1:], kwargs["training"])):
+            args, kwargs = (args[0], *chosen), kwargs | {"training": False}
+        return func(*args, **(kwargs or {}))
+
+
+class BlendWithSource(_StatisticsMode):
+    """Layers that use batch statistics mix the stored ones in."""
 
     def __init__(self, share: float) -> None:
         super().__init__()
         self.share = share
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+    def choose(self, x: Tensor, stored: Moments, training: bool) -> Moments | None:
+        if training and x.numel() == x.shape[1]:  # one value a channel has no spread
+            return stored
+        return blend(moments(x), stored, self.share) if training and self.share else None
 
-    def _batch_norm(self, x: Tensor, mean: Tensor | None, variance: Tensor | None, **options: Any) -> Tensor:
-        has_no_spread = x.numel() == x.shape[1]
-        if not options["training"] or mean is None or variance is None or not (self.share or has_no_spread):
-            return F.batch_norm(x, mean, variance, **options)
-        mean, variance = blend(moments(x), (mean, variance), 1.0 if has_no_spread else self.share)
-        options["training"] = False
-        return F.batch_norm(x, mean, variance, **options)
+
+class BlendRecent(_StatisticsMode):
+    """For one forward pass: the batch updates `recent`, a layer at a time, and that is mixed with the stored ones."""
+
+    def __init__(self, recent: list[Moments], batch_share: float, source_share: float) -> None:
+        super().__init__()
+        self.recent, self.batch_share, self.source_share = recent, batch_share, source_share
+        self._layer = 0
+
+    def choose(self, x: Tensor, stored: Moments, training: bool) -> Moments | None:
+        layer, self._layer, now = self._layer, self._layer + 1, moments(x)
+        if layer < len(self.recent) and self.batch_share < 1:
+            now = blend(now, self.recent[layer], 1 - self.batch_share)
+        self.recent[layer : layer + 1] = [now]
+        return blend(now, stored, self.source_share)
 
 
 @torch.no_grad()

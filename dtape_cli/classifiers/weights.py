@@ -4,7 +4,7 @@ import argparse
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,9 @@ def plain_data_only() -> Iterator[None]:
     modules = ("numpy.core.multiarray", "numpy._core.multiarray")  # before and since NumPy 2
     dtypes = [type(np.dtype(code)) for code in "?bhilqBHILQefdU"]
     renamed: list[Any] = [(builder, f"{module}.{name}") for module in modules for name, builder in builders.items()]
-    with torch.serialization.safe_globals([argparse.Namespace, np.ndarray, np.dtype, *dtypes, *renamed]):
+    path_modules = ("pathlib", "pathlib._local")  # the second is Python 3.13's
+    paths: list[Any] = [(PurePath, f"{module}.{kind}Path") for module in path_modules for kind in ("Posix", "Windows")]
+    with torch.serialization.safe_globals([argparse.Namespace, *paths, np.ndarray, np.dtype, *dtypes, *renamed]):
         yield
 
 

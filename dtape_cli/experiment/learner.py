@@ -99,11 +99,16 @@ class Learner:
             elif not _is_constant(value):
                 return None
         models, health = self.method.state_dict(), asdict(self.health)
-        return {"steps": self.steps, "models": models, "optimisers": optimisers, "attributes": plain, "health": health}
+        gradients = {name: p.grad for name, p in self.method.named_parameters() if p.grad is not None}
+        parts = {"models": models, "gradients": gradients, "optimisers": optimisers, "attributes": plain}
+        return {"steps": self.steps, "health": health, **parts}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.steps, self.health = state["steps"], Health(**state["health"])
         self.method.load_state_dict(state["models"])
+        for name, gradient in state["gradients"].items():
+            parameter = self.method.get_parameter(name)
+            parameter.grad = torch.empty_like(parameter).copy_(gradient)
         for name, saved in state["optimisers"].items():
             getattr(self.method, name).load_state_dict(saved)
         vars(self.method).update(state["attributes"])

@@ -17,6 +17,7 @@ from dtape_cli.methods.bn_ensemble import BnEnsemble
 from dtape_cli.methods.cotta import Cotta
 from dtape_cli.methods.dda import Dda
 from dtape_cli.methods.dtape import Dtape
+from dtape_cli.methods.dtape_plus import DtapePlus, PlusDirect
 from dtape_cli.methods.roid import Roid
 from dtape_cli.methods.source import Source
 from dtape_cli.methods.tent import Tent
@@ -24,9 +25,9 @@ from dtape_cli.user_code import is_file_spec, load_from_file, short_spec
 
 METHODS: dict[str, type[Method]] = {
     "source": Source, "bn": Bn, "dda": Dda, "tent": Tent, "roid": Roid, "adacontrast": AdaContrast, "cotta": Cotta,
-    "bn-ensemble": BnEnsemble, "dtape": Dtape,
+    "bn-ensemble": BnEnsemble, "dtape": Dtape, "dtape-plus": DtapePlus, "plus-direct": PlusDirect,
 }  # fmt: skip
-SHARES = ("momentum", "trend_momentum", "threshold", "restore")
+SHARES = ("momentum", "trend_momentum", "threshold", "restore", "source_share")
 POSITIVE = ("temperature", "memory", "neighbours")
 # The published rates are for BatchNorm networks, which renormalise each batch. Others collapse at them.
 RATE_WITHOUT_BATCH_NORM = 0.01

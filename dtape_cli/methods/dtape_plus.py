@@ -1,0 +1,108 @@
+"""dtape-plus: several views, weighted by how reliable each has lately been. docs/method.md gives the reasons."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from dtape_cli.classifiers.classifier import Classifier
+from dtape_cli.classifiers.statistics import BlendRecent, Moments
+from dtape_cli.diffusion.equalising import equalise
+from dtape_cli.diffusion.settings import PLUS_VIEWS
+from dtape_cli.methods.base import Method
+from dtape_cli.methods.losses import entropy, symmetric_cross_entropy
+from dtape_cli.methods.updates import adam, follow, frozen_copy
+
+WINDOW = 32  # "lately" is the batch, or about this many images where batches are smaller
+IMAGES_A_STEP = 100  # smaller batches add their gradients up to this
+OFFSETS = ((0, 0), (1, 1), (0, 1), (1, 0))  # each view meets the network's strides differently
+
+
+def _shifted(x: Tensor, number: int) -> Tensor:
+    down, right = OFFSETS[number % len(OFFSETS)]
+    return F.pad(x, (0, right, 0, down), mode="reflect")[..., down:, right:]
+
+
+class DtapePlus(Method):
+    """`model` is the teacher. It sees each view as it is, and the student sees its mirror image."""
+
+    projections = PLUS_VIEWS
+    prefers_bf16 = True
+
+    def __init__(
+        self,
+        model: Classifier,
+        lr: float = 1e-3,
+        momentum: float = 0.99,
+        restore: float = 0.0,  # how far each step pulls the student back to the source
+        source_share: float = 0.5,
+        selectivity: float = 8.0,  # 0 weights all views alike
+        caution: float = 3.0,  # how quickly a lopsided mix of classes turns adaptation off
+        equalised: bool = True,
+        mirror: bool = True,  # turn it off where left and right differ, as in text
+        shift: bool = True,
+    ) -> None:
+        super().__init__(model)
+        self.student = frozen_copy(model)
+        self.source = [parameter.detach().clone() for parameter in model.parameters()]
+        self.optimiser = adam(self.student.parameters(), lr)
+        self.lr, self.momentum, self.restore = lr, momentum, restore
+        self.source_share, self.selectivity, self.caution = source_share, selectivity, caution
+        self.equalised, self.mirror, self.shift = equalised, mirror, shift
+        self.seen, self.unlearned = 0, 0.0
+        self.statistics: dict[str, list[Moments]] = {}
+        self.averages: dict[str, Tensor] = {}
+
+    def _lately(self, name: str, value: Tensor, batch_share: float) -> Tensor:
+        self.averages[name] = self.averages.get(name, value).lerp(value, batch_share)
+        return self.averages[name]
+
+    def _logits(self, network: Classifier, name: str, x: Tensor, batch_share: float, source_share: float) -> Tensor:
+        with BlendRecent(self.statistics.setdefault(name, []), batch_share, source_share):
+            logits: Tensor = network(x)
+        return logits
+
+    def _trust(self, x: Tensor, batch_share: float) -> float:
+        """Near 1 where recent images cover the classes; near 0 where their statistics would describe one class."""
+        classes, predicted = self.model.classes, self._logits(self.model, "probe", x, batch_share, 0.5).argmax(1)
+        shares = self._lately("classes", F.one_hot(predicted, classes).float().mean(0), batch_share)
+        evenness = max(0.0, 1 - float(shares.square().sum())) * classes / (classes - 1)
+        return float(evenness**self.caution)
+
+    def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
+        self.seen += len(x)
+        batch_share = len(x) / min(self.seen, max(len(x), WINDOW))
+        direct = [x, equalise(x)] if self.equalised else [x]
+        trust = self._trust(views[0] if views else direct[-1], batch_share)
+        shares = (batch_share, 1 - trust * (1 - self.source_share))
+
+        taught, learned = [], []
+        for number, view in enumerate([*direct, *views]):
+            one, other = (_shifted(view, number), _shifted(view, number ^ 1)) if self.shift else (view, view)
+            taught.append(self._logits(self.model, f"teacher {number}", one, *shares))
+            with torch.set_grad_enabled(self.lr > 0):
+                learned.append(self._logits(self.student, f"student {number}", other.flip(3) if self.mirror else other, *shares))
+        of_student = torch.stack(learned)
+        of_views = (torch.stack(taught) + of_student.detach()) / 2
+        weights = (-self.selectivity * self._lately("entropy", entropy(of_views).mean(1), batch_share)).softmax(0)
+        target = torch.einsum("v,vnc->nc", weights, of_views)
+        if self.lr > 0:
+            self._learn(trust * symmetric_cross_entropy(target, of_student).mean(0), trust)
+        return target
+
+    def _learn(self, losses: Tensor, trust: float) -> None:
+        (losses.sum() / max(len(losses), IMAGES_A_STEP)).backward()
+        self.unlearned += trust * len(losses)
+        if self.unlearned >= IMAGES_A_STEP:
+            self.unlearned = 0.0
+            self.optimiser.step()
+            self.optimiser.zero_grad()
+            follow(self.student.parameters(), self.source, 1 - self.restore)
+            follow(self.model.parameters(), self.student.parameters(), self.momentum)
+
+
+class PlusDirect(DtapePlus):
+    """dtape-plus without projection, for images that no diffusion model fits."""
+
+    projections = ()

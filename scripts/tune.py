@@ -1,0 +1,64 @@
+"""Score a method on the tuning stream, once for each set of options.
+
+    python scripts/tune.py FOLDER MODEL dtape-plus '{}' '{"lr": 0}' '{"selectivity": 0}'
+
+FOLDER comes from make_tuning_stream.py. Projections go through the cache of $DTAPE_WORKDIR.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dtape_cli.allocator import keep_freed_memory
+from dtape_cli.cache.projector import Projector
+from dtape_cli.classifiers.loading import load_classifier
+from dtape_cli.datasets.base import Shift
+from dtape_cli.devices import choose_device, to_tensor
+from dtape_cli.diffusion.settings import make_sampler
+from dtape_cli.experiment.learner import Learner, uses_bf16
+from dtape_cli.experiment.streams import Stream
+from dtape_cli.methods.registry import choose_method
+from dtape_cli.workspace import Workspace
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("model")
+    parser.add_argument("method")
+    parser.add_argument("options", nargs="+", type=json.loads, help='"samplers" is a list of their settings')
+    parser.add_argument("--setting", default="sudden")
+    parser.add_argument("--limit", type=int, default=1000)
+    parser.add_argument("--batch-size", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=1)
+    args = parser.parse_args()
+
+    keep_freed_memory()
+    workspace, device = Workspace.at(None), choose_device()
+    projector, model = Projector(workspace.projections, workspace.engines), load_classifier(args.model, device=device).model
+    files = sorted(args.folder.glob("*.npz"))
+    pixels = np.concatenate([np.load(file)["images"][: args.limit] for file in files])
+    labels = np.load(files[0])["labels"][: args.limit]
+    stream = Stream([Shift(file.stem) for file in files], args.setting, rounds=args.rounds, batch_size=args.batch_size)
+    print(*(file.stem for file in files), "| mean")
+    for options in args.options:
+        choice = choose_method(args.method, {key: value for key, value in options.items() if key != "samplers"})
+        samplers = [make_sampler(**one) for one in options["samplers"]] if "samplers" in options else choice.kind.projections
+        projector.ensure(samplers, lambda: [pixels])
+        inputs = [pixels, *(projector.read(sampler, pixels) for sampler in samplers)]
+        learner = Learner(model, choice, args.batch_size, 0, uses_bf16("auto", choice, device))
+        predicted = torch.zeros(args.rounds * len(pixels), dtype=torch.long)
+        for block in stream.blocks:
+            for positions in stream.batches(block, len(labels), labels):
+                places = positions + block.segments.start * len(labels)
+                x, *views = (to_tensor(one[places % len(pixels)], device) for one in inputs)
+                predicted[places] = learner(x, views).argmax(1).cpu()
+        for errors in 100 * (predicted.view(args.rounds, len(files), -1).numpy() != labels).mean(2):
+            print(*(f"{error:5.1f}" for error in errors), f"| {errors.mean():.2f}", json.dumps(options), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""The Python API, and the demo."""
+
+import pytest
+import torch
+from helpers import python_blocks
+from PIL import Image
+
+from dtape_cli.api import Adapter, UserError, project
+
+
+def test_the_documented_example(sample):
+    torch.manual_seed(0)
+    exec(python_blocks("python.md")[0], names := {})
+    clean, noisy, labels = names["clean"], names["noisy"], torch.from_numpy(sample[1][:20])
+    assert (names["projected"] - clean).square().mean() < 0.3 * (noisy - clean).square().mean()
+    assert (names["predictions"] == labels).sum() >= (names["model"](noisy).argmax(1) == labels).sum() + 8
+
+
+def test_the_api_and_the_command_share_a_cache(dtape, tiny_diffusion, images):
+    x, place = images[:5], {"diffusion": tiny_diffusion, "device": "cpu"}
+    cached = project(x, workdir=dtape.workdir, **place)
+    torch.testing.assert_close(project(x, **place), cached)
+    assert set(dtape.projections().values()) == {(one * 255).round().byte().permute(1, 2, 0).numpy().tobytes() for one in cached}
+    assert not torch.equal(project(x, projection_seed=1, **place), cached)
+
+
+@pytest.mark.parametrize("method", ["dtape", "dtape-plus"])
+def test_an_adapter_learns_resets_and_leaves_the_callers_things_alone(tiny_model, images, method):
+    model = tiny_model.net
+    weights, random_state = model[0].weight.clone(), torch.get_rng_state()
+    with torch.inference_mode():
+        adapter = Adapter(model, method, sampler="blur", device="cpu", lr=0.01, momentum=0.5)
+        first, second = adapter(images.clone()), adapter(images.clone())
+        adapter.reset()
+    assert not torch.allclose(first, second)
+    torch.testing.assert_close(adapter(images), first)
+    assert torch.equal(model[0].weight, weights) and torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_wrong_tensors_are_refused(images):
+    for wrong, words in ((images * 255, "outside"), (images.permute(0, 2, 3, 1), "shape"), (images[..., :16, :16], "32 pixels")):
+        with pytest.raises(UserError, match=words):
+            project(wrong)
+
+
+def test_the_demo_compares_methods_and_saves_a_picture(dtape):
+    result = dtape.json("demo", "--limit", 8)
+    errors, _ = result["tables"]
+    assert [row["method"] for row in errors["rows"]] == ["source", "bn", "dtape", "dtape-plus"]
+    assert "generated, model-labelled" in errors["stream"]["data"]
+    assert Image.open(result["picture"]).width > 320
