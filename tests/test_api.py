@@ -25,16 +25,16 @@ def test_the_api_and_the_command_share_a_cache(dtape, tiny_diffusion, images):
 
 
 @pytest.mark.parametrize("method", ["dtape", "dtape-plus"])
-def test_an_adapter_learns_resets_and_leaves_the_callers_things_alone(tiny_model, images, method):
-    model = tiny_model.net
-    weights, random_state = model[0].weight.clone(), torch.get_rng_state()
+def test_an_adapter_learns_resets_and_leaves_the_callers_things_alone(embedded, images, method):
+    model = embedded.net
+    weights, random_state = model.head.weight.clone(), torch.get_rng_state()
     with torch.inference_mode():
         adapter = Adapter(model, method, sampler="blur", device="cpu", lr=0.01, momentum=0.5)
         first, second = adapter(images.clone()), adapter(images.clone())
         adapter.reset()
     assert not torch.allclose(first, second)
     torch.testing.assert_close(adapter(images), first)
-    assert torch.equal(model[0].weight, weights) and torch.equal(torch.get_rng_state(), random_state)
+    assert torch.equal(model.head.weight, weights) and torch.equal(torch.get_rng_state(), random_state)
 
 
 def test_wrong_tensors_are_refused(images):

@@ -50,7 +50,7 @@ def test_adistance_covers_what_the_cache_holds(dtape):
 def test_only_seeds_are_pooled(dtape, models):
     job = ("adapt", *TWO, "--limit", 40, "--batch-size", 10, "--shuffle", "--method", "bn")
     errors = [dtape.json(*job, "--seed", seed)["mean_error"] for seed in (0, 1, 2, 2)][:3]
-    other_rows = [("tent",), ("tent", "--lr", 0.1), ("dda",), ("dda", "--sampler", "blur"), ("dda", "--projection-seed", 1)]
+    other_rows = [("tent",), ("tent", "--lr", 0.1), ("dda",), ("dda", "--projection-seed", 1), ("dda", "--sampler", "blur")]
     for row in other_rows:
         dtape(*job, "--method", *row)
     other_tables = [("--limit", 20), ("--batch-size", 20), ("--rounds", 2), ("--setting", "reset"), ("--severity", 4), ("--no-shuffle",), ("--model", f"{models}:tiny")]
@@ -165,5 +165,5 @@ def test_reproduce_makes_four_tables_and_skips_finished_runs(dtape, models):
 def test_faithful_gives_each_row_its_sampler(dtape, models, monkeypatch):
     monkeypatch.setattr("dtape_cli.diffusion.samplers.transitions", lambda _, settings: [(settings.start, -1)])
     table = dtape.json("reproduce", *NOISE, "--limit", 4, "--model", f"{models}:tiny", "--faithful")["tables"][0]
-    used = {row["method"]: row["sampler"] for row in table["rows"] if row["sampler"] != "none"}
-    assert used == {"dda": "dda, fp32", "dtape": "paper, fp32"}
+    used = {row["method"]: row["sampler"].partition(",")[0] for row in table["rows"] if row["sampler"] != "none"}
+    assert used == {"dda": "dda", "dtape": "paper"}

@@ -1,6 +1,7 @@
 """Charts and pictures."""
 
 import io
+import warnings
 from typing import Any
 
 import matplotlib as mpl
@@ -30,7 +31,9 @@ def _axes() -> Axes:
 
 def _saved(figure: Figure, kind: str) -> bytes:
     content = io.BytesIO()
-    figure.savefig(content, format=kind, bbox_inches="tight")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # SVG text is drawn by the browser, with its own fonts
+        figure.savefig(content, format=kind, bbox_inches="tight")
     return content.getvalue()
 
 

@@ -23,6 +23,7 @@ class Health:
     classes_may_be_few: bool = False  # in a class-sorted stream, a narrow spread is the right answer
     adapted: list[int] = field(default_factory=list)
     frozen: list[int] = field(default_factory=list)
+    widest: float = 0.0  # the greatest spread so far, of either model
     collapsed: bool = False
 
     @property
@@ -42,6 +43,7 @@ class Health:
         if self.collapsed or self.classes_may_be_few or len(self.adapted) < ENOUGH_TO_JUDGE:
             return
         # Low agreement alone is normal: under a strong shift it is the frozen model that is wrong.
-        if self.agreement < 50 and self.spread < max(1.5, spread(self.frozen) / 2):
+        self.widest = max(self.widest, self.spread, spread(self.frozen))
+        if self.agreement < 50 and self.spread < max(1.5, self.widest / 3):
             self.collapsed = True
             log.warning(f"The method has collapsed: {self}. Lower --lr, or try --method dtape-plus.")

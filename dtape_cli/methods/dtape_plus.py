@@ -11,11 +11,12 @@ from dtape_cli.classifiers.statistics import BlendRecent, Moments
 from dtape_cli.diffusion.equalising import equalise
 from dtape_cli.diffusion.settings import PLUS_VIEWS
 from dtape_cli.methods.base import Method
-from dtape_cli.methods.losses import entropy, symmetric_cross_entropy
+from dtape_cli.methods.losses import cross_entropy, entropy
 from dtape_cli.methods.updates import adam, follow, frozen_copy
 
 WINDOW = 32  # "lately" is the batch, or about this many images where batches are smaller
 IMAGES_A_STEP = 100  # smaller batches add their gradients up to this
+SHARPENING = 2  # soft targets alone let the student drift toward uncertainty
 OFFSETS = ((0, 0), (1, 1), (0, 1), (1, 0))  # each view meets the network's strides differently
 
 
@@ -38,7 +39,7 @@ class DtapePlus(Method):
         restore: float = 0.0,  # how far each step pulls the student back to the source
         source_share: float = 0.5,
         selectivity: float = 8.0,  # 0 weights all views alike
-        caution: float = 3.0,  # how quickly a lopsided mix of classes turns adaptation off
+        lopsided: float = 0.18,  # the concentration of classes, from 0 to 1, at which adaptation is off
         equalised: bool = True,
         mirror: bool = True,  # turn it off where left and right differ, as in text
         shift: bool = True,
@@ -48,7 +49,7 @@ class DtapePlus(Method):
         self.source = [parameter.detach().clone() for parameter in model.parameters()]
         self.optimiser = adam(self.student.parameters(), lr)
         self.lr, self.momentum, self.restore = lr, momentum, restore
-        self.source_share, self.selectivity, self.caution = source_share, selectivity, caution
+        self.source_share, self.selectivity, self.lopsided = source_share, selectivity, lopsided
         self.equalised, self.mirror, self.shift = equalised, mirror, shift
         self.seen, self.unlearned = 0, 0.0
         self.statistics: dict[str, list[Moments]] = {}
@@ -67,8 +68,8 @@ class DtapePlus(Method):
         """Near 1 where recent images cover the classes; near 0 where their statistics would describe one class."""
         classes, predicted = self.model.classes, self._logits(self.model, "probe", x, batch_share, 0.5).argmax(1)
         shares = self._lately("classes", F.one_hot(predicted, classes).float().mean(0), batch_share)
-        evenness = max(0.0, 1 - float(shares.square().sum())) * classes / (classes - 1)
-        return float(evenness**self.caution)
+        concentration = (classes * float(shares.square().sum()) - 1) / (classes - 1)
+        return min(1.0, max(0.0, 1.5 * (1 - concentration / self.lopsided)))
 
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
         self.seen += len(x)
@@ -88,7 +89,7 @@ class DtapePlus(Method):
         weights = (-self.selectivity * self._lately("entropy", entropy(of_views).mean(1), batch_share)).softmax(0)
         target = torch.einsum("v,vnc->nc", weights, of_views)
         if self.lr > 0:
-            self._learn(trust * symmetric_cross_entropy(target, of_student).mean(0), trust)
+            self._learn(trust * cross_entropy(SHARPENING * target, of_student).mean(0), trust)
         return target
 
     def _learn(self, losses: Tensor, trust: float) -> None:

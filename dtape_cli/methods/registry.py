@@ -28,7 +28,7 @@ METHODS: dict[str, type[Method]] = {
     "bn-ensemble": BnEnsemble, "dtape": Dtape, "dtape-plus": DtapePlus, "plus-direct": PlusDirect,
 }  # fmt: skip
 SHARES = ("momentum", "trend_momentum", "threshold", "restore", "source_share")
-POSITIVE = ("temperature", "memory", "neighbours")
+POSITIVE = ("temperature", "memory", "neighbours", "lopsided")
 # The published rates are for BatchNorm networks, which renormalise each batch. Others collapse at them.
 RATE_WITHOUT_BATCH_NORM = 0.01
 
