@@ -13,7 +13,14 @@ from dtape_cli.diffusion.settings import DEFAULT_DIFFUSION
 
 GROUPS = {
     group.__name__: group
-    for group in (compute.projection, compute.adaptation, compute.wide_resnet, commands.commands, commands.adistance, commands.memory)
+    for group in (
+        compute.projection,
+        compute.adaptation,
+        compute.wide_resnet,
+        commands.commands,
+        commands.adistance,
+        commands.memory,
+    )
 }
 
 
@@ -24,7 +31,9 @@ def parse_options(description):
     parser.add_argument("--model", default=EMBEDDED, help="the classifier, as for dtape adapt")
     parser.add_argument("--diffusion", default=DEFAULT_DIFFUSION)
     parser.add_argument("--compile", action="store_true", help="torch.compile the UNet")
-    parser.add_argument("--tune-allocator", action="store_true", help="as the command does; the baselines gain from it too")
+    parser.add_argument(
+        "--tune-allocator", action="store_true", help="as the command does; the baselines gain from it too"
+    )
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     if unknown := set(options.groups) - GROUPS.keys():

@@ -12,7 +12,9 @@ from dtape_cli.methods.augmentation import draw_augmentation
 
 
 def lowpass(x):
-    return F.interpolate(F.interpolate(x, scale_factor=0.25, mode="bicubic", antialias=True), scale_factor=4, mode="bicubic")
+    return F.interpolate(
+        F.interpolate(x, scale_factor=0.25, mode="bicubic", antialias=True), scale_factor=4, mode="bicubic"
+    )
 
 
 @torch.no_grad()
@@ -42,7 +44,14 @@ def augment(x):
     draw = draw_augmentation(x.shape[-1])  # dtape's draws, so that the predictions can be compared
     for name, amount in draw.colours:
         x = getattr(T, f"adjust_{name}")(x, amount)
-    x = T.affine(T.pad(x, [16], padding_mode="edge"), draw.degrees, list(draw.shift), draw.zoom, [0.0], InterpolationMode.BILINEAR)
+    x = T.affine(
+        T.pad(x, [16], padding_mode="edge"),
+        draw.degrees,
+        list(draw.shift),
+        draw.zoom,
+        [0.0],
+        InterpolationMode.BILINEAR,
+    )
     x = T.center_crop(T.gaussian_blur(x, [5, 5], [draw.blur] * 2), [32])
     x = x.flip(3) if draw.flip else x
     return (x + 0.005 * torch.randn_like(x)).clamp(0, 1)

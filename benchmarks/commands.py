@@ -48,7 +48,9 @@ def full_workspace(options):
             pixels = sample(COUNT, corruption) ^ rng.integers(0, 4, (COUNT, 32, 32, 3), np.uint8)
             np.save(data / f"{corruption}.npy", pixels)
             for part in np.split(pixels, COUNT // SHARD):
-                write_shard(root / "projections", recipe, "fp32", options.diffusion, image_keys(part), np.roll(part, 1, 1))
+                write_shard(
+                    root / "projections", recipe, "fp32", options.diffusion, image_keys(part), np.roll(part, 1, 1)
+                )
         np.save(data / LABELS, np.arange(COUNT) % 10)
         np.savez(data / CLEAN, images=sample(COUNT, None) ^ rng.integers(0, 4, (COUNT, 32, 32, 3), np.uint8))
         Manifest(list(CORRUPTIONS), [5], COUNT, 0, "", complete=True).write(data)
@@ -71,7 +73,9 @@ def commands(options):
             "`cache list`, 60 shards": ("cache", "list", "--workdir", root),
             "`--help`": ("--help",),
         }
-        for work, seconds in medians({work: partial(dtape, *job) for work, job in jobs.items()}, options.repeats).items():
+        for work, seconds in medians(
+            {work: partial(dtape, *job) for work, job in jobs.items()}, options.repeats
+        ).items():
             print_row(work, seconds, "s", check="whole process")
 
 
@@ -107,4 +111,6 @@ def memory(options):
                 peak = dtape(verb, *place, *job, *segments, through=(sys.executable, "-c", PEAK_OF_CHILD)).split()[-1]
                 peaks.append(int(peak) / (1e6 if sys.platform == "darwin" else 1e3))
             work = f"Peak memory of `{verb}`, 10 segments against 1"
-            print_row(work, peaks[1], "MB", peaks[0], peaks[1] / peaks[0], "a cost; 10,000 images a segment, tiny networks")
+            print_row(
+                work, peaks[1], "MB", peaks[0], peaks[1] / peaks[0], "a cost; 10,000 images a segment, tiny networks"
+            )

@@ -40,7 +40,9 @@ def psnr(one, other):
 
 def _projection_row(options, sampler, count, batch_sizes, plain):
     device, pixels, results = options.device, sample(count), {}
-    engine = Engine(obtain_checkpoint(options.diffusion), device, choose_precision(None, device, sampler, 150_000), None)
+    engine = Engine(
+        obtain_checkpoint(options.diffusion), device, choose_precision(None, device, sampler, 150_000), None
+    )
     if options.compile:
         engine.compile()
     x0 = to_tensor(pixels, device) * 2 - 1
@@ -62,12 +64,18 @@ def _projection_row(options, sampler, count, batch_sizes, plain):
 
 def projection(options):
     checkpoint, on_cpu = obtain_checkpoint(options.diffusion), options.device.type == "cpu"
-    unet = UNet2DModel.from_pretrained(checkpoint.weights.parent, low_cpu_mem_usage=False).to(options.device).requires_grad_(False)
+    unet = (
+        UNet2DModel.from_pretrained(checkpoint.weights.parent, low_cpu_mem_usage=False)
+        .to(options.device)
+        .requires_grad_(False)
+    )
     scheduler = DDPMScheduler.from_config(checkpoint.scheduler)
     plain = partial(baselines.fast, unet, scheduler.alphas_cumprod.to(options.device))
     _projection_row(options, Fast(), *((64, (4, 8, 16, 32)) if on_cpu else (4096, (256, 1024))), plain)
     sizes = (4, (4,)) if on_cpu else (256, (128, 256))
-    _projection_row(options, Paper(start=PAPER_STEPS - 1), *sizes, lambda x0, _: baselines.paper(unet, scheduler, x0, PAPER_STEPS))
+    _projection_row(
+        options, Paper(start=PAPER_STEPS - 1), *sizes, lambda x0, _: baselines.paper(unet, scheduler, x0, PAPER_STEPS)
+    )
 
 
 def _adaptation_rows(options, name, model, repeats):
@@ -94,7 +102,14 @@ def _adaptation_rows(options, name, model, repeats):
         ms = {key: 1000 * value for key, value in medians(contenders, repeats).items()}
         check = f"{'bf16' if ours.source.use_bf16 else 'fp32'}; {(found['dtape'] == found['plain']).sum()} of 200 predictions alike"
         print_row(f"`{method}` step, {name}", ms["dtape"], "ms", ms["plain"], ms["plain"] / ms["dtape"], check)
-    print_row(f"`dtape-plus` step against `dtape`'s, {name}", ms["plus"], "ms", ms["dtape"], ms["plus"] / ms["dtape"], "a cost")
+    print_row(
+        f"`dtape-plus` step against `dtape`'s, {name}",
+        ms["plus"],
+        "ms",
+        ms["dtape"],
+        ms["plus"] / ms["dtape"],
+        "a cost",
+    )
 
 
 def adaptation(options):
@@ -106,4 +121,6 @@ def wide_resnet(options):
     torch.manual_seed(0)
     model = Classifier(WideResNet()).to(options.device).requires_grad_(False)
     model.inspect(32)
-    _adaptation_rows(options, "WRN-28-10 (random weights)", model, 1 if options.device.type == "cpu" else options.repeats)
+    _adaptation_rows(
+        options, "WRN-28-10 (random weights)", model, 1 if options.device.type == "cpu" else options.repeats
+    )

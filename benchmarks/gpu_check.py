@@ -49,5 +49,7 @@ if __name__ == "__main__":
         print("There is no GPU here, so this checks the CPU's fast paths against its fp32.")
     passed = all([*projections_agree(options), *methods_agree(options)])
     print("Results agree.\n" if passed else "RESULTS DIFFER.\n")
-    run(options, options.groups or (["projection", "adaptation", "wide_resnet"] if options.device.type != "cpu" else []))
+    run(
+        options, options.groups or (["projection", "adaptation", "wide_resnet"] if options.device.type != "cpu" else [])
+    )
     sys.exit(not passed)

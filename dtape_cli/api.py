@@ -43,7 +43,9 @@ def _engine(weights: tuple[str, int] | None, device: torch.device, precision: st
 
 
 class _Projections:
-    def __init__(self, diffusion: str | Path, seed: int, precision: str, device: str, workdir: str | Path | None) -> None:
+    def __init__(
+        self, diffusion: str | Path, seed: int, precision: str, device: str, workdir: str | Path | None
+    ) -> None:
         require_choice("precision", precision, ("auto", *PRECISIONS))
         workspace = Workspace.at(Path(workdir)) if workdir else None
         folders = (workspace.projections, workspace.engines) if workspace else (Path(), None)
@@ -56,7 +58,9 @@ class _Projections:
         if sampler.passes:
             checkpoint = None if self.uses_cache else obtain_checkpoint(projector.diffusion)
             if (size := (checkpoint or projector.identity).size) != pixels.shape[1]:
-                raise UserError(f"{projector.diffusion} projects images of {size} pixels. Give `diffusion` one of yours.")
+                raise UserError(
+                    f"{projector.diffusion} projects images of {size} pixels. Give `diffusion` one of yours."
+                )
         if self.uses_cache:
             projector.ensure([sampler], lambda: [pixels])
             return to_tensor(projector.read(sampler, pixels), images.device)
@@ -80,7 +84,9 @@ def project(
 ) -> Tensor:
     """Project float RGB in [0, 1], NCHW. `settings` are the sampler's. With a `workdir`, this uses its cache."""
     _require_images(images)
-    return _Projections(diffusion, projection_seed, precision, device, workdir)(images, make_sampler(sampler, **settings))
+    return _Projections(diffusion, projection_seed, precision, device, workdir)(
+        images, make_sampler(sampler, **settings)
+    )
 
 
 class Adapter:
@@ -118,7 +124,9 @@ class Adapter:
         """Logits for float RGB in [0, 1], NCHW. The method then learns from these images."""
         _require_images(images)
         if images.shape[2] != self._size:
-            raise UserError(f"The images have {images.shape[2]} pixels a side. Resize them, or pass size={images.shape[2]}.")
+            raise UserError(
+                f"The images have {images.shape[2]} pixels a side. Resize them, or pass size={images.shape[2]}."
+            )
         x = images.detach().to(self._learner.device, torch.float32, copy=True)
         return self._learner(x, [self._project(x, sampler) for sampler in self._samplers]).to(images.device)
 

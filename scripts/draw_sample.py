@@ -6,13 +6,11 @@ One classifier is the embedded one; the first argument names the other.
 """
 
 import argparse
-import runpy
 from pathlib import Path
 
 import numpy as np
 import torch
 from diffusers import DDIMScheduler, UNet2DModel
-from safetensors.torch import load_file
 from torch import Tensor
 
 from dtape_cli.assets import EMBEDDED

@@ -38,7 +38,10 @@ def main() -> None:
 
     keep_freed_memory()
     workspace, device = Workspace.at(None), choose_device()
-    projector, model = Projector(workspace.projections, workspace.engines), load_classifier(args.model, device=device).model
+    projector, model = (
+        Projector(workspace.projections, workspace.engines),
+        load_classifier(args.model, device=device).model,
+    )
     files = sorted(args.folder.glob("*.npz"))
     pixels = np.concatenate([np.load(file)["images"][: args.limit] for file in files])
     labels = np.load(files[0])["labels"][: args.limit]
@@ -46,7 +49,9 @@ def main() -> None:
     print(*(file.stem for file in files), "| mean")
     for options in args.options:
         choice = choose_method(args.method, {key: value for key, value in options.items() if key != "samplers"})
-        samplers = [make_sampler(**one) for one in options["samplers"]] if "samplers" in options else choice.kind.projections
+        samplers = (
+            [make_sampler(**one) for one in options["samplers"]] if "samplers" in options else choice.kind.projections
+        )
         projector.ensure(samplers, lambda: [pixels])
         inputs = [pixels, *(projector.read(sampler, pixels) for sampler in samplers)]
         learner = Learner(model, choice, args.batch_size, 0, uses_bf16("auto", choice, device))

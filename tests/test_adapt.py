@@ -97,7 +97,11 @@ def test_the_record_says_what_produced_it(dtape, models):
     assert np.reshape(record["batches"]["error"], (9, 2)).mean(1).tolist() == errors
     assert record["method"]["options"]["averaging"] is False
     assert record["environment"]["versions"]["torch"] in torch.__version__
-    assert {len(record["stream"]["digest"]), len(record["classifier"]["digest"]), len(record["projection"]["denoiser"])} == {64}
+    assert {
+        len(record["stream"]["digest"]),
+        len(record["classifier"]["digest"]),
+        len(record["projection"]["denoiser"]),
+    } == {64}
 
 
 @pytest.fixture
@@ -125,7 +129,19 @@ def test_tiny_sets_and_last_batches_are_sound(dtape, tmp_path, sample, count, me
 def test_data_sorted_by_class_is_shuffled_before_the_limit(dtape, tmp_path, sample):
     order = sample[1].argsort()
     np.savez(tmp_path / "sorted.npz", images=sample[0][order], labels=sample[1][order])
-    job = ("adapt", "--data", tmp_path / "sorted.npz", "--model", "embedded", "--method", "bn", "--limit", 80, "--batch-size", 40)
+    job = (
+        "adapt",
+        "--data",
+        tmp_path / "sorted.npz",
+        "--model",
+        "embedded",
+        "--method",
+        "bn",
+        "--limit",
+        80,
+        "--batch-size",
+        40,
+    )
     assert dtape.json(*job, "--predictions", tmp_path / "p.csv")["mean_error"] < 15
     assert dtape.json(*job, "--no-shuffle")["mean_error"] > 40
     rows = [int(row["index"]) for row in read_csv(tmp_path / "p.csv")]

@@ -20,7 +20,9 @@ def test_the_api_and_the_command_share_a_cache(dtape, tiny_diffusion, images):
     x, place = images[:5], {"diffusion": tiny_diffusion, "device": "cpu"}
     cached = project(x, workdir=dtape.workdir, **place)
     torch.testing.assert_close(project(x, **place), cached)
-    assert set(dtape.projections().values()) == {(one * 255).round().byte().permute(1, 2, 0).numpy().tobytes() for one in cached}
+    assert set(dtape.projections().values()) == {
+        (one * 255).round().byte().permute(1, 2, 0).numpy().tobytes() for one in cached
+    }
     assert not torch.equal(project(x, projection_seed=1, **place), cached)
 
 
@@ -38,7 +40,11 @@ def test_an_adapter_learns_resets_and_leaves_the_callers_things_alone(embedded, 
 
 
 def test_wrong_tensors_are_refused(images):
-    for wrong, words in ((images * 255, "outside"), (images.permute(0, 2, 3, 1), "shape"), (images[..., :16, :16], "32 pixels")):
+    for wrong, words in (
+        (images * 255, "outside"),
+        (images.permute(0, 2, 3, 1), "shape"),
+        (images[..., :16, :16], "32 pixels"),
+    ):
         with pytest.raises(UserError, match=words):
             project(wrong)
 

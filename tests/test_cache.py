@@ -88,7 +88,9 @@ def test_copied_shards_serve_a_machine_without_weights_or_network(dtape, real_dd
 def test_a_projection_that_is_not_finite_is_never_stored(dtape, tmp_path):
     weights = save_tiny_diffusion(tmp_path / "model") / "unet" / "diffusion_pytorch_model.safetensors"
     for bad in (torch.nan, torch.inf):  # clipping x̂₀ would hide the second
-        save_file({k: v.clone() for k, v in load_file(weights).items()} | {"conv_out.bias": torch.full((3,), bad)}, weights)
+        save_file(
+            {k: v.clone() for k, v in load_file(weights).items()} | {"conv_out.bias": torch.full((3,), bad)}, weights
+        )
         assert "NaN or infinite" in dtape.error("project", *FEW, "--diffusion", tmp_path / "model")
     assert not dtape.shards
 
@@ -138,7 +140,9 @@ def test_shards_and_ranks_give_the_cache_of_one_process(dtape):
 def test_four_writers_and_a_reader_share_a_workspace(dtape):
     dtape("project", *NOISE, "--limit", 10)
     often = {"DTAPE_SAVE_SECONDS": "0"}
-    writers = [dtape.start("project", *TWO, "--limit", limit, "--batch-size", 4, env=often) for limit in (30, 40, 50, 60)]
+    writers = [
+        dtape.start("project", *TWO, "--limit", limit, "--batch-size", 4, env=often) for limit in (30, 40, 50, 60)
+    ]
     errors = set()
     while any(writer.poll() is None for writer in writers):
         errors.add(dtape.json("adapt", *NOISE, "--limit", 10, "--method", "dda", "--no-project")["mean_error"])

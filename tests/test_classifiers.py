@@ -32,7 +32,12 @@ def from_a_gpu(weights, path):
 
 def from_a_training_script(weights, path):
     optimiser = torch.optim.Adam([torch.zeros(1, requires_grad=True)]).state_dict()
-    extras = {"best": np.float64(0.9), "epoch": np.int64(3), "losses": np.ones(2), "args": argparse.Namespace(lr=0.1, out=path)}
+    extras = {
+        "best": np.float64(0.9),
+        "epoch": np.int64(3),
+        "losses": np.ones(2),
+        "args": argparse.Namespace(lr=0.1, out=path),
+    }
     torch.save({"state_dict": {f"module.{k}": v for k, v in weights.items()}, "optimizer": optimiser, **extras}, path)
 
 
@@ -115,7 +120,9 @@ def zoo():
         robustbench = import_robustbench()
     except UserError:
         pytest.skip("needs the robustbench extra")
-    cifar10 = next(models for dataset, models in robustbench.model_zoo.model_dicts.items() if dataset.value == "cifar10")
+    cifar10 = next(
+        models for dataset, models in robustbench.model_zoo.model_dicts.items() if dataset.value == "cifar10"
+    )
     return next(models for threat, models in cifar10.items() if threat.value == "corruptions")
 
 

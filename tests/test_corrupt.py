@@ -10,7 +10,16 @@ from dtape_cli.datasets.corruptions import corrupt
 from dtape_cli.datasets.names import ALL_CORRUPTIONS
 from dtape_cli.devices import to_tensor
 
-DETERMINISTIC = ["defocus_blur", "zoom_blur", "brightness", "contrast", "pixelate", "jpeg_compression", "gaussian_blur", "saturate"]
+DETERMINISTIC = [
+    "defocus_blur",
+    "zoom_blur",
+    "brightness",
+    "contrast",
+    "pixelate",
+    "jpeg_compression",
+    "gaussian_blur",
+    "saturate",
+]
 # ResNet-20's error on the first 2,000 test images at severity 5, from the benchmark's own generator.
 SOURCE_ERRORS = "75.4 69.3 76.2 40.6 54.9 39.3 39.3 30.3 45.8 33.1 13.3 73.7 29.6 60.3 29.4 64.7 59.0 29.3 14.7"
 
@@ -46,7 +55,10 @@ def test_readers_honour_the_manifest(dtape, tmp_path, sample):
     dtape("corrupt", assets.SAMPLE, out, *TWO, "--severity", 4, "--severity", 2, "--limit", 25, "--seed", 3)
     np.testing.assert_array_equal(np.load(out / "fog.npy")[25:], corrupt(sample[0][:25], "fog", 4, seed=3))
     segments = dtape.json("adapt", "--data", out, "--method", "source")["segments"]
-    assert [(s["corruption"], s["severity"], s["count"]) for s in segments] == [("gaussian_noise", 4, 25), ("fog", 4, 25)]
+    assert [(s["corruption"], s["severity"], s["count"]) for s in segments] == [
+        ("gaussian_noise", 4, 25),
+        ("fog", 4, 25),
+    ]
     assert "only 2, 4" in dtape.error("adapt", "--data", out, "--severity", 5)
     assert len(dtape.json("adistance", "--data", out, *NOISE)["rows"]) == 1  # it finds the clean images
 
@@ -54,7 +66,17 @@ def test_readers_honour_the_manifest(dtape, tmp_path, sample):
 def test_a_source_sorted_by_class_is_still_streamed_mixed(dtape, tmp_path, sample):
     order = sample[1].argsort()
     np.savez(tmp_path / "sorted.npz", images=sample[0][order], labels=sample[1][order])
-    dtape("corrupt", tmp_path / "sorted.npz", tmp_path / "out", "--corruption", "brightness", "--severity", 1, "--limit", 120)
+    dtape(
+        "corrupt",
+        tmp_path / "sorted.npz",
+        tmp_path / "out",
+        "--corruption",
+        "brightness",
+        "--severity",
+        1,
+        "--limit",
+        120,
+    )
     assert dtape.json("adapt", "--data", tmp_path / "out", "--method", "bn", "--batch-size", 40)["mean_error"] < 15
 
 

@@ -104,13 +104,29 @@ def interrupt_after(monkeypatch, owner, name, calls):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_resumes_with_identical_predictions(dtape, models, monkeypatch, tmp_path, method):
-    job = ("adapt", *TWO, "--model", f"{models}:tiny", "--method", method, "--sampler", "blur", "--limit", 120, "--batch-size", 30)
+    job = (
+        "adapt",
+        *TWO,
+        "--model",
+        f"{models}:tiny",
+        "--method",
+        method,
+        "--sampler",
+        "blur",
+        "--limit",
+        120,
+        "--batch-size",
+        30,
+    )
     job += ("--option", "augmentations=2") * (method == "cotta") + ("--setting", "reset") * (method == "tent")
     dtape(*job, "--predictions", tmp_path / "whole.csv", "--save-model", tmp_path / "whole")
     steps = interrupt_after(monkeypatch, Learner, "__call__", 5)
     stopped = dtape.invoke(*job)
     assert stopped.exit_code == 130 and "same command" in stopped.stderr
-    assert "Resuming after batch 5" in dtape(*job, "--predictions", tmp_path / "resumed.csv", "--save-model", tmp_path / "resumed").stderr
+    assert (
+        "Resuming after batch 5"
+        in dtape(*job, "--predictions", tmp_path / "resumed.csv", "--save-model", tmp_path / "resumed").stderr
+    )
     assert len(steps) == 8
     assert read_csv(tmp_path / "resumed.csv") == read_csv(tmp_path / "whole.csv")
     assert file_digest(tmp_path / "resumed") == file_digest(tmp_path / "whole")
@@ -204,7 +220,11 @@ def test_a_failed_write_leaves_the_old_file(dtape, monkeypatch, tmp_path):
 def test_work_that_cannot_fit_the_disk_is_refused_at_once(dtape, monkeypatch, tmp_path):
     usage = shutil.disk_usage(tmp_path)._replace(free=100_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    for job in (("project",), ("corrupt", assets.SAMPLE, tmp_path / "out"), ("fetch", "--mirror", "http://127.0.0.1:9")):
+    for job in (
+        ("project",),
+        ("corrupt", assets.SAMPLE, tmp_path / "out"),
+        ("fetch", "--mirror", "http://127.0.0.1:9"),
+    ):
         assert "0.1 MB free" in dtape.error(*job)
 
 
@@ -258,7 +278,11 @@ def test_data_past_the_limits_is_refused_under_a_memory_cap(dtape, tmp_path):
     (tmp_path / "photos").mkdir()
     Image.new("1", (16_000, 16_000)).save(tmp_path / "photos/huge.png")
     cap = lambda: resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))  # noqa: E731
-    for data, words in (("large.npz", "3.2 GB of memory"), ("many.npy", "3.0 GB of memory"), ("photos", "250,000,000 pixels")):
+    for data, words in (
+        ("large.npz", "3.2 GB of memory"),
+        ("many.npy", "3.0 GB of memory"),
+        ("photos", "250,000,000 pixels"),
+    ):
         done = dtape.spawn("project", "--data", tmp_path / data, "--sampler", "blur", "--size", 224, preexec_fn=cap)
         assert done.returncode == 2 and words in done.stderr, done.stderr
 

@@ -31,7 +31,8 @@ def test_fetch_makes_the_files_the_defaults_and_keeps_the_users_keys(dtape, mirr
 
 
 @pytest.mark.parametrize(
-    ("content", "words"), [(b"\n<!DOCTYPE html><p>Too many users", "HTML page"), (b"something else", "checksum"), (None, "")]
+    ("content", "words"),
+    [(b"\n<!DOCTYPE html><p>Too many users", "HTML page"), (b"something else", "checksum"), (None, "")],
 )
 def test_a_bad_download_leaves_nothing(dtape, mirror, content, words):
     path = mirror.folder / "CIFAR-10-C.tar"
@@ -60,7 +61,11 @@ def test_another_model_is_refused(dtape, mirror):
 
 
 def test_files_downloaded_by_hand_are_accepted_and_kept(dtape, mirror):
-    for item, file in (("cifar-10", "cifar-10-python.tar.gz"), ("wrn-28-10", "Standard.pt"), ("cifar-10-c", "CIFAR-10-C.tar")):
+    for item, file in (
+        ("cifar-10", "cifar-10-python.tar.gz"),
+        ("wrn-28-10", "Standard.pt"),
+        ("cifar-10-c", "CIFAR-10-C.tar"),
+    ):
         dtape("fetch", item, "--file", mirror.folder / file, "--mirror", mirror.url)
         assert (mirror.folder / file).exists()
     assert not mirror.requests
@@ -68,7 +73,12 @@ def test_files_downloaded_by_hand_are_accepted_and_kept(dtape, mirror):
 
 
 def test_an_archive_cannot_write_outside_its_folder(dtape, mirror, monkeypatch, tmp_path):
-    members = {"../../test_batch": b"x", "../escaped": b"x", str(tmp_path / "escaped"): b"x", "a/batches.meta": tmp_path}
+    members = {
+        "../../test_batch": b"x",
+        "../escaped": b"x",
+        str(tmp_path / "escaped"): b"x",
+        "a/batches.meta": tmp_path,
+    }
     write_tar(mirror.folder / "cifar-10-python.tar.gz", members)
     patch_catalogue(mirror.folder, monkeypatch.setitem)
     dtape.error("fetch", "cifar-10", "--mirror", mirror.url)

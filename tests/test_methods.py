@@ -81,7 +81,8 @@ def test_five_steps_of_dtape_match_a_plain_version(tiny_model, images, monkeypat
             keep = (teacher(x).softmax(1).amax(1) > teacher(g).softmax(1).amax(1)).double()[:, None]
             y_teacher = keep * teacher(x) + (1 - keep) * (teacher(x) + teacher(g)) / 2
         y_student, y_augmented = (
-            keep * student(a) + (1 - keep) * (student(a) + student(b)) / 2 for a, b in ((x, g), (x_augmented, g_augmented))
+            keep * student(a) + (1 - keep) * (student(a) + student(b)) / 2
+            for a, b in ((x, g), (x_augmented, g_augmented))
         )
         loss = -0.5 * (y_teacher.softmax(1) * (y_student.log_softmax(1) + y_augmented.log_softmax(1))).sum(1).mean()
         optimiser.zero_grad()
@@ -152,11 +153,14 @@ def test_models_without_batch_norm_get_a_lower_rate(models, tiny_model):
 
 
 @pytest.mark.parametrize(
-    ("name", "amount"), [("brightness", 1.3), ("contrast", 0.7), ("saturation", 1.5), ("gamma", 0.7), ("hue", 0.1), ("hue", -0.1)]
+    ("name", "amount"),
+    [("brightness", 1.3), ("contrast", 0.7), ("saturation", 1.5), ("gamma", 0.7), ("hue", 0.1), ("hue", -0.1)],
 )
 def test_colour_adjustments_match_torchvision(images, name, amount):
     x = torch.cat([images[:8], torch.rand(2, 3, 32, 32), torch.zeros(1, 3, 32, 32)])
-    torch.testing.assert_close(colour.ADJUSTMENTS[name](x, amount), getattr(T, f"adjust_{name}")(x, amount), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        colour.ADJUSTMENTS[name](x, amount), getattr(T, f"adjust_{name}")(x, amount), atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize("side", [32, 48])
@@ -170,7 +174,9 @@ def test_augmentation_matches_cottas_recipe_in_torchvision(images, side, seed):
     expected = T.pad(expected, [side // 2], padding_mode="edge")
     expected = T.affine(expected, draw.degrees, list(draw.shift), draw.zoom, [0.0], InterpolationMode.BILINEAR)
     expected = T.center_crop(T.gaussian_blur(expected, [5, 5], [draw.blur] * 2), [side])
-    torch.testing.assert_close(apply_augmentation(x, draw), expected.flip(3) if draw.flip else expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        apply_augmentation(x, draw), expected.flip(3) if draw.flip else expected, atol=1e-3, rtol=0
+    )
 
 
 def test_blended_statistics_are_those_of_the_mixture():

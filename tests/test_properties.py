@@ -66,7 +66,9 @@ def test_the_index_finds_exactly_what_was_stored(names, shards):
 def test_each_image_has_one_worker(images, jobs, ranks):
     names = image_keys(images)
     for job in (Part(number, jobs) for number in range(jobs)):
-        np.testing.assert_array_equal(sum(job.split(Part(rank, ranks)).owns(names) for rank in range(ranks)), job.owns(names))
+        np.testing.assert_array_equal(
+            sum(job.split(Part(rank, ranks)).owns(names) for rank in range(ranks)), job.owns(names)
+        )
     assert (sum(Part(number, jobs).owns(names) for number in range(jobs)) == 1).all()
 
 
@@ -77,7 +79,12 @@ def test_each_image_has_one_worker(images, jobs, ranks):
         st.lists(st.sampled_from(CORRUPTIONS), min_size=1, max_size=4, unique=True).map(
             lambda names: [Shift(name, severity) for name in names for severity in (1, 5)]
         ),
-        st.sampled_from(SETTINGS), st.sampled_from(ORDERS), st.integers(1, 3), st.integers(1, 90), st.booleans(), st.integers(0, 9),
+        st.sampled_from(SETTINGS),
+        st.sampled_from(ORDERS),
+        st.integers(1, 3),
+        st.integers(1, 90),
+        st.booleans(),
+        st.integers(0, 9),
     ),
     st.integers(1, 100),
 )

@@ -50,10 +50,24 @@ def test_adistance_covers_what_the_cache_holds(dtape):
 def test_only_seeds_are_pooled(dtape, models):
     job = ("adapt", *TWO, "--limit", 40, "--batch-size", 10, "--shuffle", "--method", "bn")
     errors = [dtape.json(*job, "--seed", seed)["mean_error"] for seed in (0, 1, 2, 2)][:3]
-    other_rows = [("tent",), ("tent", "--lr", 0.1), ("dda",), ("dda", "--projection-seed", 1), ("dda", "--sampler", "blur")]
+    other_rows = [
+        ("tent",),
+        ("tent", "--lr", 0.1),
+        ("dda",),
+        ("dda", "--projection-seed", 1),
+        ("dda", "--sampler", "blur"),
+    ]
     for row in other_rows:
         dtape(*job, "--method", *row)
-    other_tables = [("--limit", 20), ("--batch-size", 20), ("--rounds", 2), ("--setting", "reset"), ("--severity", 4), ("--no-shuffle",), ("--model", f"{models}:tiny")]
+    other_tables = [
+        ("--limit", 20),
+        ("--batch-size", 20),
+        ("--rounds", 2),
+        ("--setting", "reset"),
+        ("--severity", 4),
+        ("--no-shuffle",),
+        ("--model", f"{models}:tiny"),
+    ]
     for change in other_tables:
         dtape(*job, *change)
     tables = dtape.json("report")["tables"]
@@ -86,8 +100,12 @@ def test_the_papers_figure_is_comparable_only_in_its_set_up(record):
     record["projection"] |= {"label": "paper", "diffusion": "google/ddpm-cifar10-32"}
     assert paper_figure(record, "dtape") == (pytest.approx(14.50, abs=0.005), True)
     for part, change in [
-        ("stream", {"official": False}), ("stream", {"count": 200}), ("stream", {"batch_size": 64}),
-        ("classifier", {"name": "embedded"}), ("classifier", {"std": [0.2]}), ("projection", {"label": "fast"}),
+        ("stream", {"official": False}),
+        ("stream", {"count": 200}),
+        ("stream", {"batch_size": 64}),
+        ("classifier", {"name": "embedded"}),
+        ("classifier", {"std": [0.2]}),
+        ("projection", {"label": "fast"}),
     ]:
         assert not paper_figure(record | {part: record[part] | change}, "dtape").comparable
     assert paper_figure(record, "dtape(lr=0.1)") is None
@@ -158,7 +176,12 @@ def test_reproduce_makes_four_tables_and_skips_finished_runs(dtape, models):
     assert first.stderr.index("roughly") < first.stderr.index("Run 1 of 15")
     second = dtape.json(*job, "--seeds", 2)
     assert (second["ran"], second["skipped"]) == (15, 15)
-    assert [(t["title"][:7], len(t["rows"])) for t in second["tables"]] == [("Table 1", 6), ("Table 2", 6), ("Table 3", 4), ("Table 4", 2)]
+    assert [(t["title"][:7], len(t["rows"])) for t in second["tables"]] == [
+        ("Table 1", 6),
+        ("Table 2", 6),
+        ("Table 3", 4),
+        ("Table 4", 2),
+    ]
     assert {tuple(row["seeds"]) for table in second["tables"] for row in table["rows"]} == {(0, 1)}
 
 

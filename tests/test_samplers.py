@@ -121,7 +121,9 @@ def test_guidance_gradient_matches_finite_differences(tiny_diffusion, images, sc
     x, target, direction = 0.3 * draw(1).double(), lowpass(images[:2].double() * 2 - 1, scale), draw(2).double()
 
     def distance(x):
-        return (target - lowpass(model.predict_clean(x, torch.tensor([200, 200])), scale)).flatten(1).norm(dim=1) ** power
+        return (target - lowpass(model.predict_clean(x, torch.tensor([200, 200])), scale)).flatten(1).norm(
+            dim=1
+        ) ** power
 
     slope = (distance(x + 1e-6 * direction) - distance(x - 1e-6 * direction)) / 2e-6
     gradient = samplers.guidance(model, x, 200, target, scale, norm)[1]
@@ -133,7 +135,9 @@ def test_blur_matches_scipy(images):
     np.testing.assert_allclose(samplers.blur(None, images[:2], draw, Blur()), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("settings", [Fast(), Restore(), Paper(start=200, steps=5), Ilvr(steps=3), Dda(steps=3)], ids=str)
+@pytest.mark.parametrize(
+    "settings", [Fast(), Restore(), Paper(start=200, steps=5), Ilvr(steps=3), Dda(steps=3)], ids=str
+)
 def test_projections_agree_at_any_batch_size_and_order(tiny_diffusion, sample, settings):
     engine = Engine(obtain_checkpoint(str(tiny_diffusion)), CPU, "fp32", None)
 

@@ -17,7 +17,12 @@ def configure(dtape, models, benchmark_folder):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [(CONFIG, "utf-8"), (CONFIG, "utf-8-sig"), (CONFIG.replace("\n", "\r\n"), "utf-8"), (CONFIG.replace("/", "\\"), "utf-8")],
+    [
+        (CONFIG, "utf-8"),
+        (CONFIG, "utf-8-sig"),
+        (CONFIG.replace("\n", "\r\n"), "utf-8"),
+        (CONFIG.replace("/", "\\"), "utf-8"),
+    ],
     ids=["plain", "BOM", "CRLF", "Windows paths"],
 )
 def test_ordinary_variants_give_the_same_defaults(dtape, configure, text, encoding):

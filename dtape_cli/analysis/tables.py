@@ -13,7 +13,19 @@ from dtape_cli.experiment.records import Record, row_key, table_key
 from dtape_cli.progress import log
 
 SIDES = ("corrupted", "projected")
-FIRST_ROWS = ("source", "bn", "dda", "tent", "roid", "adacontrast", "cotta", "bn-ensemble", "dtape", "plus-direct", "dtape-plus")
+FIRST_ROWS = (
+    "source",
+    "bn",
+    "dda",
+    "tent",
+    "roid",
+    "adacontrast",
+    "cotta",
+    "bn-ensemble",
+    "dtape",
+    "plus-direct",
+    "dtape-plus",
+)
 
 
 @dataclass

@@ -55,7 +55,11 @@ class _StatisticsMode(TorchFunctionMode):
         raise NotImplementedError
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.batch_norm and args[1] is not None and (chosen := self.choose(args[0], args[1:], kwargs["training"])):
+        if (
+            func is F.batch_norm
+            and args[1] is not None
+            and (chosen := self.choose(args[0], args[1:], kwargs["training"]))
+        ):
             args, kwargs = (args[0], *chosen), kwargs | {"training": False}
         return func(*args, **(kwargs or {}))
 

@@ -195,7 +195,14 @@ class Job:
         return dataset, None if labels is None else labels[dataset.rows], names
 
     def run(
-        self, method: "MethodChoice", samplers: Sequence[Sampler], setting: str, batch_size: int | None, order: str = "standard", rounds: int = 1, seed: int | None = None
+        self,
+        method: "MethodChoice",
+        samplers: Sequence[Sampler],
+        setting: str,
+        batch_size: int | None,
+        order: str = "standard",
+        rounds: int = 1,
+        seed: int | None = None,
     ) -> "Run":
         from dtape_cli.experiment.learner import uses_bf16
         from dtape_cli.experiment.run import Run
@@ -203,7 +210,9 @@ class Job:
         dataset, labels, names = self._classified
         self.require_matching_size(samplers, self.classifier.size)
         size = batch_size or self.defaults.get("batch_size", DEFAULT_BATCH_SIZE)
-        played = Stream(self.shifts(setting), setting, order, rounds, size, dataset.shuffled, self.seed if seed is None else seed)
+        played = Stream(
+            self.shifts(setting), setting, order, rounds, size, dataset.shuffled, self.seed if seed is None else seed
+        )
         bf16 = uses_bf16(self.model.classifier_precision, method, self.device)
         return Run(
             self.workspace, dataset, labels, names, played, self.classifier, method, samplers, self.projector, bf16

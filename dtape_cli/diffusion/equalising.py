@@ -38,7 +38,9 @@ def _tables(side: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     octave = np.log(radius.clip(1e-6))
     shares = np.stack([np.interp(octave, np.log(BANDS), one) * (radius > 0) for one in np.eye(len(BANDS))])
     averages = shares * radius ** (2 * SLOPE) / shares.sum((1, 2), keepdims=True).clip(1e-9)
-    dct_on, shares_on, averages_on = (torch.tensor(t, dtype=torch.float32, device=device) for t in (dct, shares, averages))
+    dct_on, shares_on, averages_on = (
+        torch.tensor(t, dtype=torch.float32, device=device) for t in (dct, shares, averages)
+    )
     return dct_on, shares_on, averages_on
 
 

@@ -42,8 +42,8 @@ class Health:
         self.adapted, self.frozen = (self.adapted + adapted)[-WINDOW:], (self.frozen + frozen)[-WINDOW:]
         if self.collapsed or self.classes_may_be_few or len(self.adapted) < ENOUGH_TO_JUDGE:
             return
-        # Low agreement alone is normal: under a strong shift it is the frozen model that is wrong.
         self.widest = max(self.widest, self.spread, spread(self.frozen))
-        if self.agreement < 50 and self.spread < max(1.5, self.widest / 3):
+        # Agreement alone tells little: under a strong shift it is the frozen model that is wrong, or collapsed.
+        if self.spread < self.widest / 3 or (self.spread < 1.5 and self.agreement < 50):
             self.collapsed = True
-            log.warning(f"The method has collapsed: {self}. Lower --lr, or try --method dtape-plus.")
+            log.warning(f"The predictions have collapsed: {self}. Unless the images are of so few classes, lower --lr.")

@@ -40,7 +40,13 @@ def _is_constant(value: object) -> bool:
 
 class Learner:
     def __init__(
-        self, source: Classifier, choice: MethodChoice, batch_size: int | None, seed: int, bf16: bool, is_sorted: bool = False
+        self,
+        source: Classifier,
+        choice: MethodChoice,
+        batch_size: int | None,
+        seed: int,
+        bf16: bool,
+        is_sorted: bool = False,
     ) -> None:
         self.source = copy.copy(source)  # the same weights, with a precision of its own
         self.source.use_bf16 = bf16

@@ -57,7 +57,7 @@ def select_shifts(source: Source, setting: str, corruptions: Sequence[str], seve
         if absent := [one for one in asked if one not in held]:
             raise UserError(
                 f"{source.name} has no {kind} {absent[0]}, only {', '.join(map(str, held))}. "
- "Write it with `dtape corrupt`."
+                "Write it with `dtape corrupt`."
             )
     return [
         Shift(name, level) for name in dict.fromkeys(corruptions or default_corruptions(source)) for level in levels

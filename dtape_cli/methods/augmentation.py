@@ -10,7 +10,11 @@ from torch.nn import functional as F
 from dtape_cli.methods import colour
 
 COTTA_COLOUR_RANGES = {
-    "brightness": (0.6, 1.4), "contrast": (0.7, 1.3), "saturation": (0.5, 1.5), "hue": (-0.06, 0.06), "gamma": (0.7, 1.3),
+    "brightness": (0.6, 1.4),
+    "contrast": (0.7, 1.3),
+    "saturation": (0.5, 1.5),
+    "hue": (-0.06, 0.06),
+    "gamma": (0.7, 1.3),
 }
 CONTRASTIVE_COLOUR_RANGES = {
     "brightness": (0.6, 1.4),

@@ -83,7 +83,9 @@ class DtapePlus(Method):
             one, other = (_shifted(view, number), _shifted(view, number ^ 1)) if self.shift else (view, view)
             taught.append(self._logits(self.model, f"teacher {number}", one, *shares))
             with torch.set_grad_enabled(self.lr > 0):
-                learned.append(self._logits(self.student, f"student {number}", other.flip(3) if self.mirror else other, *shares))
+                learned.append(
+                    self._logits(self.student, f"student {number}", other.flip(3) if self.mirror else other, *shares)
+                )
         of_student = torch.stack(learned)
         of_views = (torch.stack(taught) + of_student.detach()) / 2
         weights = (-self.selectivity * self._lately("entropy", entropy(of_views).mean(1), batch_share)).softmax(0)
