@@ -26,7 +26,9 @@ GROUPS = {
 
 def parse_options(description):
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; default: all")
+    parser.add_argument(
+        "groups", nargs="*", help=f"any of {', '.join(GROUPS)}; default: all (on a CPU, not wide_resnet)"
+    )
     parser.add_argument("--device", type=choose_device, default="auto")
     parser.add_argument("--model", default=EMBEDDED, help="the classifier, as for dtape adapt")
     parser.add_argument("--diffusion", default=DEFAULT_DIFFUSION)
@@ -52,4 +54,4 @@ def run(options, groups):
 
 if __name__ == "__main__":
     options = parse_options(__doc__)
-    run(options, options.groups or GROUPS)
+    run(options, options.groups or [name for name in GROUPS if name != "wide_resnet" or options.device.type != "cpu"])

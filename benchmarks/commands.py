@@ -25,7 +25,11 @@ from dtape_cli.diffusion.settings import Fast
 
 COUNT, SHARD = 10_000, 2_500
 # A child starts with its parent's peak, so a small process in between asks for it.
-PEAK_OF_CHILD = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+PEAK_OF_CHILD = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def dtape(*arguments, through=()):

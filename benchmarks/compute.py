@@ -78,7 +78,7 @@ def projection(options):
     )
 
 
-def _adaptation_rows(options, name, model, repeats):
+def _adaptation_rows(options, name, model):
     x = to_tensor(sample(200, "gaussian_noise"), options.device)
     g = to_tensor(sample(200, "speckle_noise"), options.device)
 
@@ -99,8 +99,9 @@ def _adaptation_rows(options, name, model, repeats):
         contenders = {"dtape": step_ours, "plain": step_plain}
         if method == "dtape":
             contenders["plus"] = lambda plus=learner("dtape-plus"): plus(x, [g, g]).cpu()  # noqa: B008
-        ms = {key: 1000 * value for key, value in medians(contenders, repeats).items()}
-        check = f"{'bf16' if ours.source.use_bf16 else 'fp32'}; {(found['dtape'] == found['plain']).sum()} of 200 predictions alike"
+        ms = {key: 1000 * value for key, value in medians(contenders, options.repeats).items()}
+        alike = (found["dtape"] == found["plain"]).sum()
+        check = f"{'bf16' if ours.source.use_bf16 else 'fp32'}; {alike} of 200 predictions alike"
         print_row(f"`{method}` step, {name}", ms["dtape"], "ms", ms["plain"], ms["plain"] / ms["dtape"], check)
     print_row(
         f"`dtape-plus` step against `dtape`'s, {name}",
@@ -114,13 +115,11 @@ def _adaptation_rows(options, name, model, repeats):
 
 def adaptation(options):
     loaded = load_classifier(options.model, device=options.device)
-    _adaptation_rows(options, loaded.name, loaded.model, options.repeats)
+    _adaptation_rows(options, loaded.name, loaded.model)
 
 
 def wide_resnet(options):
     torch.manual_seed(0)
     model = Classifier(WideResNet()).to(options.device).requires_grad_(False)
     model.inspect(32)
-    _adaptation_rows(
-        options, "WRN-28-10 (random weights)", model, 1 if options.device.type == "cpu" else options.repeats
-    )
+    _adaptation_rows(options, "WRN-28-10 (random weights)", model)

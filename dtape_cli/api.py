@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ from torch import Tensor, nn
 from dtape_cli.cache.keys import image_keys
 from dtape_cli.cache.projector import Projector
 from dtape_cli.classifiers.classifier import Classifier
+from dtape_cli.datasets.pixels import Pixels
 from dtape_cli.devices import choose_device, to_pixels, to_tensor
-from dtape_cli.diffusion.checkpoint import DiffusionCheckpoint, obtain_checkpoint
+from dtape_cli.diffusion.checkpoint import obtain_checkpoint
 from dtape_cli.diffusion.engine import Engine
 from dtape_cli.diffusion.precision import choose_precision
-from dtape_cli.diffusion.settings import DEFAULT_DIFFUSION, PRECISIONS, Sampler, make_sampler
-from dtape_cli.errors import UserError, require_choice
+from dtape_cli.diffusion.settings import DEFAULT_DIFFUSION, Sampler, make_sampler, parse_precision
+from dtape_cli.errors import UserError
 from dtape_cli.experiment.health import Health
 from dtape_cli.experiment.learner import Learner, uses_bf16
 from dtape_cli.methods.base import Method
@@ -37,38 +39,53 @@ def _require_images(images: Tensor) -> None:
 
 
 @lru_cache(maxsize=3)
-def _engine(weights: tuple[str, int] | None, device: torch.device, precision: str) -> Engine:
-    """Kept between calls. The weights' modification time is in the key, so that a retrained model is loaded anew."""
-    return Engine(weights and obtain_checkpoint(weights[0]), device, precision, None)
+def _engine(diffusion: str | None, modified: int, device: torch.device, precision: str) -> Engine:
+    """Kept between calls. `modified` is in the key so that a retrained model is loaded anew."""
+    return Engine(obtain_checkpoint(diffusion) if diffusion else None, device, precision, None)
 
 
+@dataclass
 class _Projections:
-    def __init__(
-        self, diffusion: str | Path, seed: int, precision: str, device: str, workdir: str | Path | None
-    ) -> None:
-        require_choice("precision", precision, ("auto", *PRECISIONS))
-        workspace = Workspace.at(Path(workdir)) if workdir else None
-        folders = (workspace.projections, workspace.engines) if workspace else (Path(), None)
-        self.uses_cache = workspace is not None
-        self.projector = Projector(*folders, str(diffusion), seed, None if precision == "auto" else precision, device)
+    diffusion: str
+    seed: int
+    precision: str | None
+    device: str
+    workdir: str | Path | None
+
+    def __post_init__(self) -> None:
+        self.precision = parse_precision(self.precision)
+
+    @cached_property
+    def _projector(self) -> Projector:
+        workspace = Workspace.at(Path(self.workdir or ""))
+        return Projector(
+            workspace.projections, workspace.engines, self.diffusion, self.seed, self.precision, self.device
+        )
+
+    def _require_size(self, own: int, pixels: Pixels) -> None:
+        if own != pixels.shape[1]:
+            raise UserError(f"{self.diffusion} projects images of {own} pixels. Give `diffusion` a model of your size.")
+
+    def _through_cache(self, pixels: Pixels, sampler: Sampler) -> Pixels:
+        if sampler.passes:
+            self._require_size(self._projector.identity.size, pixels)
+        self._projector.ensure([sampler], lambda: [pixels])
+        return self._projector.read(sampler, pixels)
+
+    def _in_memory(self, pixels: Pixels, sampler: Sampler) -> Pixels:
+        device, modified = choose_device(self.device), 0
+        if sampler.passes:
+            checkpoint = obtain_checkpoint(self.diffusion)
+            self._require_size(checkpoint.size, pixels)
+            modified = checkpoint.weights.stat().st_mtime_ns
+        precision = choose_precision(self.precision, device, sampler, len(pixels))
+        engine = _engine(self.diffusion if sampler.passes else None, modified, device, precision)
+        return np.concatenate(list(engine.project(sampler, pixels, image_keys(pixels).tolist(), self.seed)))
 
     def __call__(self, images: Tensor, sampler: Sampler) -> Tensor:
-        projector, pixels = self.projector, to_pixels(images)
-        checkpoint: DiffusionCheckpoint | None = None
-        if sampler.passes:
-            checkpoint = None if self.uses_cache else obtain_checkpoint(projector.diffusion)
-            if (size := (checkpoint or projector.identity).size) != pixels.shape[1]:
-                raise UserError(
-                    f"{projector.diffusion} projects images of {size} pixels. Give `diffusion` one of yours."
-                )
-        if self.uses_cache:
-            projector.ensure([sampler], lambda: [pixels])
-            return to_tensor(projector.read(sampler, pixels), images.device)
-        device = choose_device(projector.device)
-        weights = checkpoint and (projector.diffusion, checkpoint.weights.stat().st_mtime_ns)
-        engine = _engine(weights, device, choose_precision(projector.precision, device, sampler, len(pixels)))
-        batches = engine.project(sampler, pixels, image_keys(pixels).tolist(), projector.seed)
-        return to_tensor(np.concatenate(list(batches)), images.device)
+        return to_tensor(
+            (self._through_cache if self.workdir else self._in_memory)(to_pixels(images), sampler), images.device
+        )
 
 
 def project(
@@ -84,7 +101,7 @@ def project(
 ) -> Tensor:
     """Project float RGB in [0, 1], NCHW. `settings` are the sampler's. With a `workdir`, this uses its cache."""
     _require_images(images)
-    return _Projections(diffusion, projection_seed, precision, device, workdir)(
+    return _Projections(str(diffusion), projection_seed, precision, device, workdir)(
         images, make_sampler(sampler, **settings)
     )
 
@@ -116,7 +133,7 @@ class Adapter:
         self._size, self._samplers = size, list(choice.kind.projections)
         if sampler and self._samplers:
             self._samplers = [make_sampler(sampler) if isinstance(sampler, str) else sampler]
-        self._project = _Projections(diffusion, projection_seed, precision, device, workdir)
+        self._project = _Projections(str(diffusion), projection_seed, precision, device, workdir)
         self._learner = Learner(source, choice, None, seed, uses_bf16("auto", choice, chosen_device))
 
     @torch.inference_mode(False)

@@ -1,5 +1,6 @@
 """Writing files so that a kill or a full disk never leaves half of one."""
 
+import hashlib
 import os
 import tempfile
 import uuid
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from dtape_cli.digests import file_digest
 from dtape_cli.errors import UserError
 
 PARTIAL = ".partial"
@@ -49,9 +51,25 @@ def require_writable(folder: Path) -> None:
         ) from error
 
 
-def require_new_file(path: Path, force: bool) -> None:
+@contextmanager
+def claimed_file(path: Path, content: bytes, claims: Path) -> Iterator[None]:
+    """Write a file that stays dtape's to replace until the block ends, so a kill inside it does not block the rerun."""
+    claim = claims / f"{hashlib.sha256(content).hexdigest()}.claim"
+    write_atomically(claim, b"")
+    write_atomically(path, content)
+    yield
+    claim.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """What a kill left. Only for folders with one writer."""
+    for path in folder.glob(f".*{PARTIAL}"):
+        path.unlink(missing_ok=True)
+
+
+def require_new_file(path: Path, force: bool, claims: Path | None = None) -> None:
     if path.exists() and not path.is_file():
         raise UserError(f"{path} is not a regular file. Give a file name.")
-    if path.exists() and not force:
+    if path.exists() and not force and not (claims and (claims / f"{file_digest(path)}.claim").exists()):
         raise UserError(f"{path} exists. Choose another name, or add --force to overwrite it.")
     require_writable(path.parent)

@@ -10,7 +10,6 @@ import psutil
 from dtape_cli.errors import UserError
 
 MOST_PIXELS = 250_000_000  # in one image file; the largest phone cameras give 200 million
-LARGEST_SIDE = 4096  # of the images that a classifier gets
 
 
 def describe_bytes(count: float) -> str:

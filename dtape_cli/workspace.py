@@ -12,6 +12,7 @@ from dtape_cli.assets import EMBEDDED
 from dtape_cli.errors import UserError, first_line
 from dtape_cli.files import write_atomically
 from dtape_cli.progress import log
+from dtape_cli.text import printable
 from dtape_cli.user_code import is_file_spec
 
 KEYS: dict[str, Any] = {
@@ -91,7 +92,7 @@ class Workspace:
             if value < (least := 0 if key.endswith("seed") else 1):
                 raise UserError(f"In {self.config}, '{key}' is {value}. Make it {least} or more.")
             return value
-        if min(value, default=" ") < " ":  # "C:\new" is valid TOML, with a line break in it
+        if printable(value) != value:  # "C:\new" is valid TOML, with a line break in it
             raise UserError(f"In {self.config}, a backslash in '{key}' was read as an escape. {WINDOWS_MEND}")
         if os.name != "nt" and "\\" in value:
             value = PureWindowsPath(value).as_posix()

@@ -34,12 +34,13 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=1000)
     parser.add_argument("--batch-size", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--precision", help="of the UNet")
     args = parser.parse_args()
 
     keep_freed_memory()
     workspace, device = Workspace.at(None), choose_device()
     projector, model = (
-        Projector(workspace.projections, workspace.engines),
+        Projector(workspace.projections, workspace.engines, precision=args.precision),
         load_classifier(args.model, device=device).model,
     )
     files = sorted(args.folder.glob("*.npz"))

@@ -22,7 +22,8 @@ from torch import nn
 
 def tiny(classes=10, norm=nn.BatchNorm2d):
     return nn.Sequential(
-        nn.Conv2d(3, 8, 3, 4), norm(8), nn.ReLU(), nn.Dropout(0.5), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(32, classes)
+        nn.Conv2d(3, 8, 3, 4), norm(8), nn.ReLU(), nn.Dropout(0.5),
+        nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(32, classes)
     )
 
 def three(): return tiny(3)

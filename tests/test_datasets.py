@@ -126,10 +126,8 @@ def test_a_folder_that_lacks_classes_never_shifts_labels(dtape, score, tmp_path)
     for file in ("c.txt", "c.json"):
         result = dtape.json(*job, "--classes", tmp_path / file, "--predictions", tmp_path / "p.csv", "--force")
         assert result["mean_error"] == 0
-    assert [(row["path"], row["class_name"]) for row in read_csv(tmp_path / "p.csv")][0] == (
-        "./=schiff/18.png",
-        "'=schiff",
-    )
+    first = read_csv(tmp_path / "p.csv")[0]
+    assert (first["path"], first["class_name"]) == ("./=schiff/18.png", "'=schiff")
     (tmp_path / "c.txt").write_text("kätze\n=schiff\n")
     assert "2 names" in dtape.error(*job, "--classes", tmp_path / "c.txt")
 

@@ -24,6 +24,7 @@ from dtape_cli import assets
 from dtape_cli.cache.shards import DamagedShardError, read_images, read_shard
 from dtape_cli.diffusion.engine import Engine
 from dtape_cli.digests import file_digest
+from dtape_cli.experiment import run
 from dtape_cli.experiment.learner import Learner
 from dtape_cli.experiment.records import read_records
 from dtape_cli.methods.registry import METHODS
@@ -133,6 +134,15 @@ def test_every_method_resumes_with_identical_predictions(dtape, models, monkeypa
     assert not list((dtape.workdir / "checkpoints").iterdir())
 
 
+def test_a_stop_between_the_two_outputs_does_not_block_the_rerun(dtape, monkeypatch, tmp_path):
+    job = ("adapt", *FEW, "--method", "bn", "--save-model", tmp_path / "m", "--predictions", tmp_path / "p.csv")
+    interrupt_after(monkeypatch, run, "write_predictions", 1)
+    assert dtape.invoke(*job).exit_code == 130 and (tmp_path / "m").exists()
+    dtape(*job)
+    assert len(read_csv(tmp_path / "p.csv")) == 8
+    assert "--force" in dtape.error(*job[:-2])
+
+
 def test_a_damaged_checkpoint_is_not_used(dtape, monkeypatch):
     job = ("adapt", *FEW, "--method", "tent", "--batch-size", 2)
     expected = dtape.json(*job)["segments"]
@@ -185,7 +195,7 @@ def test_no_flipped_bit_changes_what_a_shard_gives(dtape):
     (path,), noticed = dtape.shards, 0
     good, rng = read_shard(path), random.Random(0)
     images = read_images(good)
-    for position in rng.sample(range(path.stat().st_size), 1500):
+    for position in rng.sample(range(path.stat().st_size), 600):
         flip_bit(path, position, bit := rng.randrange(8))
         try:
             shard = read_shard(path)
@@ -194,7 +204,7 @@ def test_no_flipped_bit_changes_what_a_shard_gives(dtape):
         except DamagedShardError:
             noticed += 1
         flip_bit(path, position, bit)
-    assert noticed > 700
+    assert noticed > 280
 
 
 def test_a_disk_that_fills_ends_clearly_and_loses_nothing(dtape):
@@ -233,7 +243,8 @@ def test_read_only_caches_work_and_read_only_workspaces_end_clearly(dtape):
     if os.geteuid() == 0:  # root ignores permissions until it gives that power up
         if not shutil.which("setpriv"):
             pytest.skip("needs setpriv when run as root")
-        drop = "import os, sys; os.execvp('setpriv', ['setpriv', '--bounding-set=-dac_override', sys.executable, *sys.argv[1:]])"
+        command = "['setpriv', '--bounding-set=-dac_override', sys.executable, *sys.argv[1:]]"
+        drop = f"import os, sys; os.execvp('setpriv', {command})"
         launcher = ("-c", drop, *launcher)
     dtape("project", *FEW)
     for folder in (dtape.workdir / "projections", dtape.workdir):

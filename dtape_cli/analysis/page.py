@@ -2,7 +2,7 @@
 
 import base64
 import io
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import jinja2
@@ -46,7 +46,7 @@ def _galleries(tables: list[Table], runs: Path) -> list[dict[str, Any]]:
     }
     return [
         {
-            "title": printable(f"{data}, projected by {sampler}"),
+            "title": printable(f"{PureWindowsPath(data).name}, projected by {sampler}"),
             "captions": [short_name(str(caption)) for caption in gallery.pop("captions")],
             "rows": {row: [_png(image) for image in images] for row, images in gallery.items()},
         }

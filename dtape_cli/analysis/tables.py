@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import PureWindowsPath
 from statistics import fmean
 from typing import Any
 
@@ -65,8 +66,11 @@ class Table:
 
     @property
     def subject(self) -> str:
+        """Without folders, whichever slash they were written with: tables get published."""
         stream, classifier = self.record["stream"], self.record["classifier"]
-        parts = [f"Data: {stream['data']} [{stream['digest'][:6]}], {stream['count']:,} images a segment."]
+        parts = [
+            f"Data: {PureWindowsPath(stream['data']).name} [{stream['digest'][:6]}], {stream['count']:,} images a segment."
+        ]
         return " ".join(
             parts + ([f"Classifier: {classifier['name']} [{classifier['digest'][:6]}]."] if classifier else [])
         )
@@ -118,7 +122,7 @@ def _sampler(record: Record) -> str:
     if not (made := record["projection"]):
         return "none"
     details = [made["precision"]] if made["denoiser"] else []
-    details += [made["diffusion"]] * (made["diffusion"] not in (None, DEFAULT_DIFFUSION))
+    details += [] if made["diffusion"] in (None, DEFAULT_DIFFUSION) else [PureWindowsPath(made["diffusion"]).name]
     return ", ".join([made["label"], *details, *[f"seed {made['seed']}"] * (made["seed"] != 0)])
 
 

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from dtape_cli.downloading import refuse_error_page
 from dtape_cli.errors import UserError, first_line, require_known_version
-from dtape_cli.files import write_atomically
 
 FORMAT_VERSION = 1
 METADATA_KEY = "dtape"
@@ -95,7 +94,7 @@ def load_weights(net: nn.Module, weights: Weights, path: Path) -> None:
         raise UserError(f"{path} does not fit this model ({cause}). Give --model its architecture.") from error
 
 
-def save_weights(net: nn.Module, path: Path, preprocessing: dict[str, Any]) -> None:
+def serialise_weights(net: nn.Module, preprocessing: dict[str, Any]) -> bytes:
     tensors = {key: value.detach().cpu().contiguous().clone() for key, value in net.state_dict().items()}
     metadata = {METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, **preprocessing})}
-    write_atomically(path, safetensors.torch.save(tensors, metadata))
+    return safetensors.torch.save(tensors, metadata)

@@ -71,9 +71,9 @@ def adapt(
 
     if predictions and save_model and predictions.resolve() == save_model.resolve():
         raise UserError("--predictions and --save-model name the same file. Give each its own.")
-    for output in filter(None, (predictions, save_model)):
-        require_new_file(output, force)
     job = Job(common, images, classifier, projection, sampling)
+    for output in filter(None, (predictions, save_model)):
+        require_new_file(output, force, claims=job.workspace.checkpoints)
     job.shifts(setting)  # a misspelt name should not wait for torch to load
     job.projector.may_project = not no_project
     method = job.method(learning.method, parse_method_options(learning))

@@ -19,8 +19,8 @@ from dtape_cli.datasets.base import Dataset, Shift, Source
 from dtape_cli.datasets.classes import resolve_classes
 from dtape_cli.datasets.names import CIFAR_SIZE
 from dtape_cli.datasets.opening import open_source
-from dtape_cli.diffusion.settings import DEFAULT_DIFFUSION, PLUS_VIEWS, PRECISIONS, Fast, Sampler, make_sampler
-from dtape_cli.errors import UserError, require_choice
+from dtape_cli.diffusion.settings import DEFAULT_DIFFUSION, PLUS_VIEWS, Fast, Sampler, make_sampler, parse_precision
+from dtape_cli.errors import UserError
 from dtape_cli.experiment.streams import Stream, select_shifts
 from dtape_cli.progress import log
 from dtape_cli.workspace import KEYS, Workspace
@@ -125,14 +125,13 @@ class Job:
     @cached_property
     def projector(self) -> Projector:
         options = self.projection
-        require_choice("precision", options.precision or "auto", ("auto", *PRECISIONS))
         diffusion = options.diffusion or DEFAULT_DIFFUSION
         return Projector(
             self.workspace.projections,
             self.workspace.engines,
             str(Path(diffusion).resolve()) if Path(diffusion).is_dir() else diffusion,
             seed=options.projection_seed or 0,
-            precision=None if options.precision == "auto" else options.precision,
+            precision=parse_precision(options.precision),
             device=self.common.device or "auto",
             compile=options.compile,
             confirm_long_job=self.confirm_long_job,

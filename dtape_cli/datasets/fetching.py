@@ -11,7 +11,7 @@ from dtape_cli.datasets.manifest import LABELS
 from dtape_cli.datasets.names import ALL_CORRUPTIONS, CORRUPTIONS
 from dtape_cli.downloading import download, refuse_error_page, require_md5
 from dtape_cli.errors import UserError, first_line
-from dtape_cli.files import atomic_file, require_writable
+from dtape_cli.files import atomic_file, remove_partial_files, require_writable
 from dtape_cli.limits import require_disk
 from dtape_cli.progress import log
 
@@ -66,6 +66,7 @@ def unpack(path: Path, archive: Archive, folder: Path) -> None:
                     shutil.copyfileobj(tar.extractfile(members[name]), file)  # type: ignore[arg-type]
     except (tarfile.TarError, EOFError, zlib.error) as error:
         raise UserError(f"Cannot unpack {path} ({first_line(error)}). Download it again.") from error
+    remove_partial_files(staging)
     if not folder.exists():
         staging.rename(folder)
     elif staging.exists():  # complete the user's own folder, and replace nothing in it

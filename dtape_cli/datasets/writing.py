@@ -11,7 +11,7 @@ from dtape_cli.datasets.manifest import CLEAN, LABELS, Manifest, read_manifest
 from dtape_cli.datasets.names import ALL_CORRUPTIONS
 from dtape_cli.datasets.pixels import Pixels, Rows
 from dtape_cli.errors import UserError
-from dtape_cli.files import PARTIAL, atomic_file, require_writable
+from dtape_cli.files import PARTIAL, atomic_file, remove_partial_files, require_writable
 from dtape_cli.limits import require_disk
 from dtape_cli.progress import Progress
 
@@ -49,6 +49,7 @@ def write_benchmark(
     shape = (len(plan.severities) * plan.count, size, size, 3)
     left = [name for name in plan.corruptions if not (folder / f"{name}.npy").exists()]
     require_disk(len(left) * int(np.prod(shape)), folder, f"Writing {len(left)} corruptions")
+    remove_partial_files(folder)
     plan.write(folder)
     with Progress("Writing", len(left) * shape[0]) as progress:
         for name in left:

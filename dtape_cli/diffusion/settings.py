@@ -132,6 +132,12 @@ SAMPLERS: dict[str, type[Sampler]] = {kind.name: kind for kind in (Fast, Restore
 PLUS_VIEWS = (Restore(), Restore(level=0.35))  # what dtape-plus needs
 
 
+def parse_precision(name: str | None) -> str | None:
+    """None leaves the choice to dtape."""
+    require_choice("precision", name or "auto", ("auto", *PRECISIONS))
+    return None if name == "auto" else name
+
+
 def make_sampler(name: str, **settings: Any) -> Sampler:
     require_choice("sampler", name, SAMPLERS)
     known = [field.name for field in fields(SAMPLERS[name])]

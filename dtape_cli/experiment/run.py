@@ -1,6 +1,7 @@
 """One run: a method on a stream, from its projections to its record."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from dtape_cli.cache.projector import Projector
 from dtape_cli.classifiers.loading import LoadedClassifier
 from dtape_cli.classifiers.statistics import store_statistics
-from dtape_cli.classifiers.weights import save_weights
+from dtape_cli.classifiers.weights import serialise_weights
 from dtape_cli.datasets.base import Dataset, Shift
 from dtape_cli.datasets.pixels import Pixels, Rows
 from dtape_cli.devices import describe_device, to_tensor
@@ -24,7 +25,7 @@ from dtape_cli.experiment.predictions import write_predictions
 from dtape_cli.experiment.provenance import describe_inputs
 from dtape_cli.experiment.records import Record, find_record, record_name, write_record
 from dtape_cli.experiment.streams import Stream
-from dtape_cli.files import require_writable
+from dtape_cli.files import claimed_file, require_writable
 from dtape_cli.methods.registry import MethodChoice
 from dtape_cli.workspace import Workspace
 
@@ -99,10 +100,13 @@ class Run:
             gallery = collect_gallery(self.dataset, stream.shifts, self.samplers[0], self.projector)
             record["gallery"] = write_gallery(self.workspace.runs, record, gallery)
         path = write_record(self.workspace.runs, record, describe_device(learner.device))
-        if predictions:
-            write_predictions(predictions, self.dataset, stream, outcome, self.class_names)
-        if save_model:
-            self._save_model(learner, save_model)
+        with (
+            claimed_file(save_model, self._saved_model(learner), self.workspace.checkpoints)
+            if save_model
+            else nullcontext()
+        ):
+            if predictions:
+                write_predictions(predictions, self.dataset, stream, outcome, self.class_names)
         checkpoint.unlink(missing_ok=True)
         return record | {"path": str(path)}
 
@@ -131,7 +135,7 @@ class Run:
             "health": health if learner.method.adapts else None,
         }
 
-    def _save_model(self, learner: Learner, path: Path) -> None:
+    def _saved_model(self, learner: Learner) -> bytes:
         """With the statistics of the last segment, or of the whole mixture in the mixed setting."""
         rng, block = np.random.default_rng(0), self.stream.blocks[-1]
         chosen = rng.permutation(len(self.dataset.rows))[: -(-IMAGES_FOR_SAVED_STATISTICS // len(block.segments))]
@@ -140,4 +144,4 @@ class Run:
         model = learner.method.model
         model.use_bf16 = False
         store_statistics(model, (to_tensor(batch, learner.device) for batch in batches))
-        save_weights(model.net, path, self.classifier.preprocessing)
+        return serialise_weights(model.net, self.classifier.preprocessing)

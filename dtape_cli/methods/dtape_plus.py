@@ -1,6 +1,7 @@
 """dtape-plus: several views, weighted by how reliable each has lately been. docs/method.md gives the reasons."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.statistics import BlendRecent, Moments
 from dtape_cli.diffusion.equalising import equalise
-from dtape_cli.diffusion.settings import PLUS_VIEWS
+from dtape_cli.diffusion.settings import PLUS_VIEWS, Sampler
 from dtape_cli.methods.base import Method
 from dtape_cli.methods.losses import cross_entropy, entropy
 from dtape_cli.methods.updates import adam, follow, frozen_copy
@@ -28,7 +29,7 @@ def _shifted(x: Tensor, number: int) -> Tensor:
 class DtapePlus(Method):
     """`model` is the teacher. It sees each view as it is, and the student sees its mirror image."""
 
-    projections = PLUS_VIEWS
+    projections: ClassVar[Sequence[Sampler]] = PLUS_VIEWS
     prefers_bf16 = True
 
     def __init__(
