@@ -88,16 +88,20 @@ class Workspace:
             raise UserError(f"In {self.config}, '{key}' is {value!r}. Make it {EXPECTED[kind]}.")
         if kind is list:
             return ",".join(map(str, value))
-        if kind is int:
+        if isinstance(value, int):
             if value < (least := 0 if key.endswith("seed") else 1):
                 raise UserError(f"In {self.config}, '{key}' is {value}. Make it {least} or more.")
             return value
+        return self._resolve_text(key, value)
+
+    def _resolve_text(self, key: str, value: str) -> str | Path:
+        """Paths are relative to the workspace."""
         if printable(value) != value:  # "C:\new" is valid TOML, with a line break in it
             raise UserError(f"In {self.config}, a backslash in '{key}' was read as an escape. {WINDOWS_MEND}")
         if os.name != "nt" and "\\" in value:
             value = PureWindowsPath(value).as_posix()
         path = self.root / Path(value).expanduser()
-        if kind is Path:
+        if KEYS[key] is Path:
             return path
         is_path = (key == "data" and value != EMBEDDED) or is_file_spec(value) or (key == "diffusion" and path.exists())
         return str(path) if is_path else value

@@ -68,9 +68,8 @@ class Table:
     def subject(self) -> str:
         """Without folders, whichever slash they were written with: tables get published."""
         stream, classifier = self.record["stream"], self.record["classifier"]
-        parts = [
-            f"Data: {PureWindowsPath(stream['data']).name} [{stream['digest'][:6]}], {stream['count']:,} images a segment."
-        ]
+        data = PureWindowsPath(stream["data"]).name
+        parts = [f"Data: {data} [{stream['digest'][:6]}], {stream['count']:,} images a segment."]
         return " ".join(
             parts + ([f"Classifier: {classifier['name']} [{classifier['digest'][:6]}]."] if classifier else [])
         )

@@ -17,6 +17,7 @@ from dtape_cli.methods.updates import adam, follow, frozen_copy
 
 WINDOW = 32  # "lately" is the batch, or about this many images where batches are smaller
 IMAGES_A_STEP = 100  # smaller batches add their gradients up to this
+PROBE_SOURCE_SHARE = 0.85  # with less, one class looks like many; with more, a strong shift looks like one class
 SHARPENING = 2  # soft targets alone let the student drift toward uncertainty
 OFFSETS = ((0, 0), (1, 1), (0, 1), (1, 0))  # each view meets the network's strides differently
 
@@ -67,7 +68,10 @@ class DtapePlus(Method):
 
     def _trust(self, x: Tensor, batch_share: float) -> float:
         """Near 1 where recent images cover the classes; near 0 where their statistics would describe one class."""
-        classes, predicted = self.model.classes, self._logits(self.model, "probe", x, batch_share, 0.5).argmax(1)
+        classes, predicted = (
+            self.model.classes,
+            self._logits(self.model, "probe", x, batch_share, PROBE_SOURCE_SHARE).argmax(1),
+        )
         shares = self._lately("classes", F.one_hot(predicted, classes).float().mean(0), batch_share)
         concentration = (classes * float(shares.square().sum()) - 1) / (classes - 1)
         return min(1.0, max(0.0, 1.5 * (1 - concentration / self.lopsided)))
