@@ -36,9 +36,9 @@ class DtapePlus(Method):
     def __init__(
         self,
         model: Classifier,
-        lr: float = 1e-3,
+        lr: float = 0.015,  # in units of the median weight, which differs tenfold between classifiers
         momentum: float = 0.99,
-        restore: float = 0.0,  # how far each step pulls the student back to the source
+        restore: float = 0.01,  # how far each step pulls the student back to the source
         source_share: float = 0.5,
         selectivity: float = 8.0,  # 0 weights all views alike
         lopsided: float = 0.18,  # the concentration of classes, from 0 to 1, at which adaptation is off
@@ -49,7 +49,8 @@ class DtapePlus(Method):
         super().__init__(model)
         self.student = frozen_copy(model)
         self.source = [parameter.detach().clone() for parameter in model.parameters()]
-        self.optimiser = adam(self.student.parameters(), lr)
+        median_weight = float(torch.cat([weights.flatten() for weights in self.source]).abs().median())
+        self.optimiser = adam(self.student.parameters(), lr * median_weight)
         self.lr, self.momentum, self.restore = lr, momentum, restore
         self.source_share, self.selectivity, self.lopsided = source_share, selectivity, lopsided
         self.equalised, self.mirror, self.shift = equalised, mirror, shift
