@@ -39,7 +39,7 @@ class DtapePlus(Method):
         lr: float = 0.015,  # in units of the median weight, which differs tenfold between classifiers
         momentum: float = 0.99,
         restore: float = 0.01,  # how far each step pulls the student back to the source
-        source_share: float = 0.5,
+        source_share: float = 0.6,
         selectivity: float = 8.0,  # 0 weights all views alike
         lopsided: float = 0.18,  # the concentration of classes, from 0 to 1, at which adaptation is off
         equalised: bool = True,
