@@ -150,7 +150,7 @@ class Adapter:
     @torch.inference_mode(False)
     def reset(self) -> None:
         """Forget all that was learned."""
-        self._learner.health = Health()
+        self._learner.health = Health(self._learner.source.classes)
         self._learner.reset()
 
     @property

@@ -155,7 +155,7 @@ def test_a_collapse_is_reported(dtape, noisy):
 
 
 def test_health_by_hand():
-    health = Health()
+    health = Health(classes=5)
     health.observe([0, 0, 1, 1], [0, 2, 3, 4])
     assert (health.agreement, health.spread) == (25, pytest.approx(2))
 

@@ -9,6 +9,7 @@ from dtape_cli.progress import log
 
 WINDOW = 256  # the latest images that both models saw
 ENOUGH_TO_JUDGE = 64
+EXPECTED_SPREAD = 5  # at least, so that a collapse in the very first batches shows too
 
 
 def spread(classes: Iterable[int]) -> float:
@@ -20,6 +21,7 @@ def spread(classes: Iterable[int]) -> float:
 
 @dataclass
 class Health:
+    classes: int
     classes_may_be_few: bool = False  # in a class-sorted stream, a narrow spread is the right answer
     adapted: list[int] = field(default_factory=list)
     frozen: list[int] = field(default_factory=list)
@@ -42,7 +44,7 @@ class Health:
         self.adapted, self.frozen = (self.adapted + adapted)[-WINDOW:], (self.frozen + frozen)[-WINDOW:]
         if self.collapsed or self.classes_may_be_few or len(self.adapted) < ENOUGH_TO_JUDGE:
             return
-        self.widest = max(self.widest, self.spread, spread(self.frozen))
+        self.widest = max(self.widest, min(self.classes, EXPECTED_SPREAD), self.spread, spread(self.frozen))
         # Agreement alone tells little: under a strong shift it is the frozen model that is wrong, or collapsed.
         if self.spread < self.widest / 3 or (self.spread < 1.5 and self.agreement < 50):
             self.collapsed = True

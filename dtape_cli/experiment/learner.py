@@ -52,7 +52,7 @@ class Learner:
         self.source.use_bf16 = bf16
         self.choice, self.batch_size, self.seed = choice, batch_size, seed
         self.device = source.mean.device
-        self.health = Health(classes_may_be_few=is_sorted)
+        self.health = Health(source.classes, is_sorted)
         self.reset()
 
     def reset(self) -> None:

@@ -1,0 +1,74 @@
+"""What version 1 stored opens in every later release. Never rewrite these fixtures; add a folder for a new version."""
+
+import json
+import shutil
+
+import h5py
+import pytest
+import torch
+from helpers import ROOT, Command
+from safetensors.torch import load_file, save_file
+
+from dtape_cli.classifiers.loading import load_classifier
+from dtape_cli.experiment import checkpoints
+
+JOB = ("adapt", "--corruption", "contrast", "--limit", 4, "--device", "cpu")
+INTERRUPTED = (*JOB, "--method", "tent", "--batch-size", 2)
+
+
+@pytest.fixture
+def old(tmp_path):
+    return Command(shutil.copytree(ROOT / "tests/fixtures/v1", tmp_path / "v1"))
+
+
+@pytest.fixture
+def model(old):
+    return "--model", f"{old.workdir / 'model.py'}:small"
+
+
+def test_shards(old, model):
+    assert old.json("cache", "verify") == {"intact": 1, "damaged": []}
+    assert old.json(*JOB, *model, "--no-project")["segments"][0]["count"] == 4
+
+
+def test_records(old, tmp_path):
+    errors, distances = old.json("report")["tables"]
+    assert (errors["rows"][0]["method"], errors["rows"][0]["cells"]["contrast"]["mean"]) == ("dtape", 75.0)
+    assert [row["method"] for row in distances["rows"]] == ["corrupted", "projected"]
+    assert "Warning" not in old("report", "--html", tmp_path / "page.html").stderr
+
+
+def test_checkpoint(old, model):
+    assert "Resuming after batch 1" in old(*INTERRUPTED, *model).stderr
+
+
+def test_saved_model(old, model):
+    loaded = load_classifier(model[1], old.workdir / "adapted.safetensors")
+    assert loaded.model.net[1].running_mean.tolist() == pytest.approx([0.0536, 0.0506, 0.0431], abs=1e-4)
+
+
+def test_manifest(old):
+    (segment,) = old.json("adapt", "--data", old.workdir / "corrupted", "--method", "source")["segments"]
+    assert (segment["corruption"], segment["severity"], segment["count"]) == ("fog", 3, 4)
+
+
+def test_newer_versions_are_refused_and_left_alone(old, model, monkeypatch):
+    refusal = "format version 2, and this dtape reads up to version 1"
+    with h5py.File(old.shards[0], "r+") as file:
+        file.attrs["format_version"] = 2
+    assert refusal in old.error(*JOB, *model) and len(old.shards) == 1
+
+    weights = old.workdir / "newer.safetensors"
+    save_file(load_file(old.workdir / "adapted.safetensors"), weights, {"dtape": '{"format_version": 2}'})
+    assert refusal in old.error(*INTERRUPTED, *model, "--weights", weights)
+
+    (checkpoint,) = (old.workdir / "checkpoints").iterdir()
+    with monkeypatch.context() as later:
+        later.setattr(checkpoints, "FORMAT_VERSION", 2)
+        checkpoints.write_checkpoint(checkpoint, {"new": torch.zeros(1)})
+    assert refusal in old.error(*INTERRUPTED, *model) and checkpoint.exists()
+
+    for path in (old.workdir / "corrupted/manifest.json", next((old.workdir / "runs").glob("dtape*.json"))):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    assert refusal in old.error("adapt", "--data", old.workdir / "corrupted")
+    assert refusal in old("report").stderr
