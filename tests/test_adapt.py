@@ -188,6 +188,7 @@ def test_the_documented_method_runs_and_learns(dtape, noisy, tmp_path):
         (("--model", "{models}:three"), "has 3 classes"),
         (("--model", "{models}:hundred"), "has 100 classes"),
         (("--model", "{models}:probabilities"), "softmax"),
+        (("--model", "{models}:scripted"), "TorchScript"),
         (("--model", "{models}:nothing"), "torch.nn.Module"),
         (("--model", "{models}:absent"), "defines no 'absent'"),
         (("--model", "resnet50"), "timm:NAME"),

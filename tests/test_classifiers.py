@@ -62,9 +62,9 @@ def test_checkpoints_as_people_save_them(models, tiny_model, images, tmp_path, s
     weights = {key: (value * 2).contiguous() for key, value in tiny_model.net.state_dict().items()}
     tiny_model.net.load_state_dict(weights)
     save(weights, tmp_path / "weights.pth")
-    loaded = load_classifier(f"{models}:tiny", tmp_path / "weights.pth")
+    loaded = load_classifier(f"{models}:parallel", tmp_path / "weights.pth")
     torch.testing.assert_close(loaded.model(images[:3]), tiny_model(images[:3]))
-    assert loaded.digest != load_classifier(f"{models}:tiny").digest
+    assert loaded.digest != load_classifier(f"{models}:parallel").digest
 
 
 def test_checkpoints_that_are_refused(dtape, models, tiny_model, tmp_path):

@@ -6,11 +6,14 @@ import math
 import pytest
 import torch
 from torch import nn
+from torchvision.ops import FrozenBatchNorm2d
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as T
 
 from dtape_cli.classifiers.loading import load_classifier
 from dtape_cli.classifiers.statistics import BlendWithSource, use_batch_statistics
+from dtape_cli.datasets.corruptions import corrupt
+from dtape_cli.devices import to_tensor
 from dtape_cli.methods import augment, colour
 from dtape_cli.methods.augmentation import apply_augmentation, draw_augmentation
 from dtape_cli.methods.ensembling import Ensemble
@@ -143,6 +146,27 @@ def test_adacontrast_takes_pseudo_labels_from_neighbours_after_its_warm_up(embed
     method.bank_probabilities = torch.eye(10)[7].expand(60, 10)
     method(images[80:100], [])
     assert method.key_labels[-20:].tolist() == [7] * 20
+
+
+def test_a_model_without_batch_norm_does_not_collapse_under_the_defaults(embedded, sample):
+    """The embedded classifier with its statistics folded in, and a LayerNorm before its head."""
+    net = embedded.net
+    for name, layer in list(net.named_modules()):
+        if isinstance(layer, nn.BatchNorm2d):
+            net.set_submodule(name, FrozenBatchNorm2d(layer.num_features))
+            net.get_submodule(name).load_state_dict(layer.state_dict())
+    net.head = nn.Sequential(nn.LayerNorm(net.head.in_features), net.head)
+    x, labels = to_tensor(corrupt(sample[0], "fog", 5)), torch.from_numpy(sample[1])
+
+    def error_after(name, **options):
+        method = build(name, embedded, **options)
+        for batch in x.split(25):
+            method(batch, [batch])
+        return (getattr(method, "student", method.model)(x).argmax(1) != labels).float().mean()
+
+    source = error_after("source")
+    assert error_after("dtape") < source + 0.05 < error_after("dtape", lr=1e-2) - 0.2
+    assert error_after("tent") < source + 0.05
 
 
 def test_models_without_batch_norm_get_a_lower_rate(models, tiny_model):

@@ -39,11 +39,12 @@ def test_twins_stay_on_one_side_of_the_split():
 
 def test_adistance_covers_what_the_cache_holds(dtape):
     assert "dtape project" in dtape.error("adistance")
-    dtape("project", *TWO, "--limit", 30)
+    dtape("project", *NOISE, "--severity", 1, "--severity", 5, "--limit", 30)
+    dtape("project", "--corruption", "fog", "--severity", 3, "--limit", 30)
     for on in ("features", "pixels"):
         rows = dtape.json("adistance", "--on", on)["rows"]
-        assert [row["corruption"] for row in rows] == ["gaussian_noise", "fog"]
-    assert dtape.json("cache", "list")["recipes"][0]["images"] == 60
+        assert [(row["corruption"], row["severity"]) for row in rows] == [("gaussian_noise", 5), ("fog", 3)]
+    assert dtape.json("cache", "list")["recipes"][0]["images"] == 90
     assert [table["stream"]["count"] for table in dtape.json("report")["tables"]] == [30, 30]
 
 

@@ -63,17 +63,17 @@ def feature_vectors(classifier: LoadedClassifier) -> Callable[[Pixels], Vectors]
 def cached_part(
     dataset: Dataset, shifts: Sequence[Shift], sampler: Sampler, projector: Projector
 ) -> tuple[list[Shift], Rows]:
-    """The shifts that the cache holds enough of, and the rows that it holds of all those."""
-    held = {}
+    """For each corruption, the first of `shifts` that the cache holds; and the rows that it holds of all those."""
+    held: dict[Shift, NDArray[np.bool_]] = {}
     for shift in shifts:
-        if dataset.source.has(shift):
+        if dataset.source.has(shift) and all(shift.corruption != other.corruption for other in held):
             mask = projector.index(sampler).holds(image_keys(dataset.pixels(shift)))
             if mask.sum() >= FEWEST_IMAGES:
                 held[shift] = mask
     if not held:
         raise UserError(
             f"The cache has no {sampler.label} projections of {dataset.source.name}. Run `dtape project` first, "
-            "or name a --corruption."
+            "or name a --corruption or another --sampler."
         )
     shared = np.logical_and.reduce(list(held.values()))
     if not shared.all():

@@ -17,6 +17,12 @@ class Classifier(nn.Module):
 
     def __init__(self, net: nn.Module, mean: Sequence[float] = (0,), std: Sequence[float] = (1,)) -> None:
         super().__init__()
+        if any(isinstance(layer, torch.jit.ScriptModule) for layer in net.modules()):
+            raise UserError(
+                "The classifier is TorchScript, whose layers cannot be adapted. Give the original nn.Module."
+            )
+        while isinstance(net, nn.DataParallel) or hasattr(net, "_orig_mod"):  # the second is torch.compile's wrapper
+            net = next(net.children())
         self.net = net.eval()
         self.normalises = any(mean) or any(value != 1 for value in std)
         for name, values in (("mean", mean), ("std", std)):

@@ -57,7 +57,7 @@ def _from_factory(spec: str) -> tuple[nn.Module, str]:
         ) from error
     if not isinstance(net, nn.Module):
         raise UserError(f"{spec} returned a {type(net).__name__}. Make it return a torch.nn.Module.")
-    return (net.module if isinstance(net, nn.DataParallel) else net), code_digest
+    return net, code_digest
 
 
 def _weights_digest(model: nn.Module) -> str:
@@ -99,12 +99,12 @@ def load_classifier(
             f"Unknown model '{spec}'. Give FILE.py:FACTORY, timm:NAME, torchvision:NAME, robustbench:NAME or "
             f"{assets.EMBEDDED}; a checkpoint goes in --weights."
         )
-    if weights and tensors:
-        load_weights(net, tensors, weights)
 
     config: dict[str, Any] = {"size": CIFAR_SIZE, "mean": [0.0], "std": [1.0]} | stated | saved | (overrides or {})
     preprocessing = {"size": config["size"], "mean": list(config["mean"]), "std": list(config["std"])}
     model = Classifier(net.float(), config["mean"], config["std"])
+    if weights and tensors:
+        load_weights(model.net, tensors, weights)
     digest = digest_of([architecture, config["size"], _weights_digest(model)])
     model.to(device).inspect(config["size"])
     return LoadedClassifier(model.requires_grad_(False), name, digest, preprocessing, config.get("class_names", ()))

@@ -38,7 +38,7 @@ def adistance(
 ) -> None:
     """Measure how far corrupted and projected images are from clean ones.
 
-    With no --corruption, it covers what the cache holds. 0 is alike, and 2 is fully separable.
+    With no --corruption, it covers what the cache holds, each at its highest severity. 0 is alike, and 2 is fully separable.
 
     \b
     dtape adistance
@@ -62,6 +62,7 @@ def adistance(
     dataset = job.dataset(size)
     if job.source.corruptions and not images.corruption:
         job.data.corruption = list(job.source.corruptions)
+        job.data.severity = images.severity or sorted(job.source.severities, reverse=True)
         shifts, dataset.rows = cached_part(dataset, job.shifts(), sampler, projector)
 
     record = Measurement(dataset, shifts, clean_source, sampler, projector, loaded, job.seed).execute(
