@@ -38,7 +38,8 @@ def adistance(
 ) -> None:
     """Measure how far corrupted and projected images are from clean ones.
 
-    With no --corruption, it covers what the cache holds, each at its highest severity. 0 is alike, and 2 is fully separable.
+    With no --corruption, it covers what the cache holds, each at its highest severity.
+    0 is alike, and 2 is fully separable.
 
     \b
     dtape adistance

@@ -48,4 +48,7 @@ class Health:
         # Agreement alone tells little: under a strong shift it is the frozen model that is wrong, or collapsed.
         if self.spread < self.widest / 3 or (self.spread < 1.5 and self.agreement < 50):
             self.collapsed = True
-            log.warning(f"The predictions have collapsed: {self}. Unless the images are of so few classes, lower --lr.")
+            log.warning(
+                f"The predictions have collapsed: {self}. Unless the images are of so few classes, lower --lr or "
+                "try another method."
+            )

@@ -1,6 +1,5 @@
 """From a --method name and options to a recipe that can build the method."""
 
-import copy
 import inspect
 import json
 import math
@@ -21,6 +20,7 @@ from dtape_cli.methods.dtape_plus import DtapePlus, PlusDirect
 from dtape_cli.methods.roid import Roid
 from dtape_cli.methods.source import Source
 from dtape_cli.methods.tent import Tent
+from dtape_cli.methods.updates import frozen_copy
 from dtape_cli.user_code import is_file_spec, load_from_file, short_spec
 
 METHODS: dict[str, type[Method]] = {
@@ -52,7 +52,7 @@ class MethodChoice:
         return options | self.given
 
     def build(self, model: Classifier) -> Method:
-        return self.kind(copy.deepcopy(model), **self.options_for(model))
+        return self.kind(frozen_copy(model), **self.options_for(model))
 
     def describe(self, model: Classifier) -> dict[str, Any]:
         options, defaults = self.options_for(model), default_options(self.kind)
