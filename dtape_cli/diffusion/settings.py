@@ -99,9 +99,9 @@ class Iterative(Sampler):
 @dataclass(frozen=True)
 class Ilvr(Iterative):
     name = "ilvr"
-    start: int = 100
-    steps: int = 10
-    scale: int = 2
+    start: int = 70
+    steps: int = 4
+    scale: int = 4
     alpha: float = 0.9
 
 
