@@ -6,6 +6,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from helpers import read_csv
 from safetensors.torch import save_file
 
 from dtape_cli.classifiers.loading import load_classifier
@@ -100,6 +101,19 @@ def test_zoo_models_bring_their_preprocessing_and_take_any_head(tmp_path, zoo, n
     torch.testing.assert_close(plain.model(x), net(x))
     with pytest.raises(UserError, match=f"Did you mean '{name}'"):
         load_classifier(f"{zoo}:{name}0")
+
+
+def test_a_pretrained_timm_model_adapts_on_photos_of_its_own_size(dtape, sample, tmp_path):
+    np.save(tmp_path / "few.npy", sample[0][1:2])
+    job = ("--data", tmp_path / "few.npy", "--model", "timm:resnet18.a1_in1k", "--predictions", tmp_path / "p.csv")
+    assert dtape.json("adapt", *job)["method"] == "plus-direct"
+    (table,) = dtape.json("report")["tables"]
+    assert (table["classifier"]["size"], table["classifier"]["classes"], table["stream"]["batch_size"]) == (
+        224,
+        1000,
+        32,
+    )
+    assert len(read_csv(tmp_path / "p.csv")) == 1
 
 
 def test_a_saved_model_remembers_its_preprocessing(dtape, models, tmp_path):

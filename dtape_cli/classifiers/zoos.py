@@ -44,7 +44,8 @@ def _pretrained(name: str, load: Callable[[], nn.Module]) -> nn.Module:
 
 
 def from_timm(name: str, weights: Weights | None, _: Path) -> Built:
-    import timm
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        import timm
 
     require_choice("timm model", name, timm.list_pretrained() if "." in name else timm.list_models())
     if weights is None:

@@ -21,7 +21,7 @@ from dtape_cli.datasets.names import CIFAR_SIZE
 from dtape_cli.datasets.opening import open_source
 from dtape_cli.diffusion.settings import DEFAULT_DIFFUSION, PLUS_VIEWS, Fast, Sampler, make_sampler, parse_precision
 from dtape_cli.errors import UserError
-from dtape_cli.experiment.streams import Stream, select_shifts
+from dtape_cli.experiment.streams import Stream, default_batch_size, select_shifts
 from dtape_cli.progress import log
 from dtape_cli.workspace import KEYS, Workspace
 
@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 
 # Defaults that describe the workspace's own model or data, and so do not apply to another.
 TIED_DEFAULTS = {"model": ("weights", "size", "mean", "std"), "data": ("clean", "classes")}
-DEFAULT_BATCH_SIZE = 200
 
 
 def _parse_channels(name: str, text: str) -> list[float]:
@@ -208,7 +207,7 @@ class Job:
 
         dataset, labels, names = self._classified
         self.require_matching_size(samplers, self.classifier.size)
-        size = batch_size or self.defaults.get("batch_size", DEFAULT_BATCH_SIZE)
+        size = batch_size or self.defaults.get("batch_size", default_batch_size(dataset.size))
         played = Stream(
             self.shifts(setting), setting, order, rounds, size, dataset.shuffled, self.seed if seed is None else seed
         )

@@ -19,7 +19,9 @@ Size = Annotated[
 ]
 Corruptions = Annotated[list[str] | None, Option("--corruption", metavar="NAME", help="Repeatable. Default: all 15.")]
 Setting = Annotated[str, Option(metavar="NAME", help="sudden, gradual, reset, mixed or correlated.")]
-BatchSize = Annotated[int | None, Option(min=1, metavar="N", help="Images a step. Default: 200.")]
+BatchSize = Annotated[
+    int | None, Option(min=1, metavar="N", help="Images a step. Default: 200, or 32 above 64 pixels.")
+]
 NoProject = Annotated[bool, Option("--no-project", help="Refuse to project what the cache lacks.")]
 Clean = Annotated[Path | None, Option(metavar="PATH", help="The clean images. Known data finds its own.")]
 MethodName = Annotated[

@@ -32,6 +32,11 @@ class Block(NamedTuple):
     resets: bool
 
 
+def default_batch_size(side: int) -> int:
+    """The paper's; but gradients for 200 large images would take tens of gigabytes."""
+    return 200 if side <= 64 else 32
+
+
 def check_shifts(corruptions: Sequence[str], severities: Sequence[int]) -> None:
     for name in corruptions:
         require_choice("corruption", name, ALL_CORRUPTIONS)
