@@ -57,3 +57,12 @@ def test_batches_of_one_class_do_not_spoil_it(embedded, sample, images):
 def test_it_adapts_one_image_at_a_time(embedded, sample):
     x, labels = to_tensor(corrupt(sample[0][:80], "speckle_noise", 5)), sample[1][:80]
     assert error(Adapter(embedded, "plus-direct", device="cpu"), x, labels, 1) < error(embedded, x, labels, 80) - 15
+
+
+def test_classes_that_a_mirror_swaps_are_not_mirrored(images):
+    which_side_is_brighter = nn.Sequential(nn.AdaptiveAvgPool2d((1, 2)), nn.Flatten(), nn.Linear(6, 2, bias=False))
+    which_side_is_brighter[2].weight.data = 20 * torch.tensor([[1.0, -1] * 3, [-1, 1] * 3])
+    labels = torch.arange(200) % 2
+    x = 0.5 * images + 0.5 * ((torch.arange(32) >= 16) == labels.view(-1, 1, 1, 1))
+    adapter = Adapter(which_side_is_brighter, sampler="blur", device="cpu")
+    assert error(adapter, x, labels.numpy(), 50) == 0

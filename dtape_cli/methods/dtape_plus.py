@@ -12,13 +12,14 @@ from dtape_cli.classifiers.statistics import BlendRecent, Moments
 from dtape_cli.diffusion.equalising import equalise
 from dtape_cli.diffusion.settings import PLUS_VIEWS, Sampler
 from dtape_cli.methods.base import Method
-from dtape_cli.methods.losses import cross_entropy, entropy
+from dtape_cli.methods.losses import confidence, cross_entropy, entropy
 from dtape_cli.methods.updates import adam, follow, frozen_copy
 
 WINDOW = 32  # "lately" is the batch, or about this many images where batches are smaller
 IMAGES_A_STEP = 100  # smaller batches add their gradients up to this
 PROBE_SOURCE_SHARE = 0.85  # with less, one class looks like many; with more, a strong shift looks like one class
 SHARPENING = 2  # soft targets alone let the student drift toward uncertainty
+SURE = 0.9
 OFFSETS = ((0, 0), (1, 1), (0, 1), (1, 0))  # each view meets the network's strides differently
 
 
@@ -43,7 +44,7 @@ class DtapePlus(Method):
         selectivity: float = 8.0,  # 0 weights all views alike
         lopsided: float = 0.18,  # the concentration of classes, from 0 to 1, at which adaptation is off
         equalised: bool = True,
-        mirror: bool = True,  # turn it off where left and right differ, as in text
+        mirror: bool = True,
         shift: bool = True,
     ) -> None:
         super().__init__(model)
@@ -57,6 +58,7 @@ class DtapePlus(Method):
         self.seen, self.unlearned = 0, 0.0
         self.statistics: dict[str, list[Moments]] = {}
         self.averages: dict[str, Tensor] = {}
+        self.sure, self.overturned = (torch.zeros(model.classes, device=model.mean.device) for _ in range(2))
 
     def _lately(self, name: str, value: Tensor, batch_share: float) -> Tensor:
         self.averages[name] = self.averages.get(name, value).lerp(value, batch_share)
@@ -69,13 +71,18 @@ class DtapePlus(Method):
 
     def _trust(self, x: Tensor, batch_share: float) -> float:
         """Near 1 where recent images cover the classes; near 0 where their statistics would describe one class."""
-        classes, predicted = (
-            self.model.classes,
-            self._logits(self.model, "probe", x, batch_share, PROBE_SOURCE_SHARE).argmax(1),
-        )
+        classes = self.model.classes
+        predicted = self._logits(self.model, "probe", x, batch_share, PROBE_SOURCE_SHARE).argmax(1)
         shares = self._lately("classes", F.one_hot(predicted, classes).float().mean(0), batch_share)
         concentration = (classes * float(shares.square().sum()) - 1) / (classes - 1)
         return min(1.0, max(0.0, 1.5 * (1 - concentration / self.lopsided)))
+
+    def _is_handed(self, plain: Tensor, mirrored: Tensor) -> Tensor:
+        """Marks images of classes that a mirror turns into others, such as digits and arrows."""
+        predicted, is_sure = plain.argmax(1), confidence(plain) > SURE
+        self.sure.index_add_(0, predicted, is_sure.float())
+        self.overturned.index_add_(0, predicted, (is_sure & (mirrored.argmax(1) != predicted)).float())
+        return ((self.overturned >= 2) & (self.overturned > self.sure / 3))[predicted]
 
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
         self.seen += len(x)
@@ -92,12 +99,16 @@ class DtapePlus(Method):
                 learned.append(
                     self._logits(self.student, f"student {number}", other.flip(3) if self.mirror else other, *shares)
                 )
-        of_student = torch.stack(learned)
-        of_views = (torch.stack(taught) + of_student.detach()) / 2
+        of_teacher, of_student = torch.stack(taught), torch.stack(learned)
+        of_views = (of_teacher + of_student.detach()) / 2
         weights = (-self.selectivity * self._lately("entropy", entropy(of_views).mean(1), batch_share)).softmax(0)
-        target = torch.einsum("v,vnc->nc", weights, of_views)
+        plain, mirrored, both = (
+            torch.einsum("v,vnc->nc", weights, z) for z in (of_teacher, of_student.detach(), of_views)
+        )
+        handed = self._is_handed(plain, mirrored) & self.mirror
+        target = torch.where(handed[:, None], plain, both)
         if self.lr > 0:
-            self._learn(trust * cross_entropy(SHARPENING * target, of_student).mean(0), trust)
+            self._learn(trust * cross_entropy(SHARPENING * target, of_student).mean(0) * ~handed, trust)
         return target
 
     def _learn(self, losses: Tensor, trust: float) -> None:
