@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -15,6 +16,7 @@ from dtape_cli.devices import to_tensor
 if "PYTEST_XDIST_WORKER" in os.environ:  # one core a worker
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with Ctrl-C ignored
 
 MODELS = """
 import torch

@@ -55,5 +55,5 @@ def corrupt(
     folders = None if source.class_folders is None else list(source.class_folders)
     plan = Manifest(names, severities, len(clean), seed or 0, source_digest(clean, labels), folders)
     write_benchmark(dest, plan, lambda name, level: apply(clean, name, level, plan.seed), side, labels, clean, force)
-    text = f"Wrote {len(names)} corruptions at {len(severities)} severities of {len(clean):,} images to {dest}"
+    text = f"Wrote {dest}: {len(clean):,} images, severity {', '.join(map(str, severities))}, {', '.join(names)}"
     show(json, {"folder": str(dest), "corruptions": names, "severities": severities, "count": len(clean)}, text)
