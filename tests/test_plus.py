@@ -8,7 +8,8 @@ from dtape_cli.api import Adapter
 from dtape_cli.classifiers.statistics import BlendRecent
 from dtape_cli.datasets.corruptions import corrupt
 from dtape_cli.devices import to_tensor
-from dtape_cli.diffusion.equalising import TYPICAL_LEVELS, band_levels, equalise
+from dtape_cli.diffusion.equalising import TYPICAL_LEVELS, band_levels, equalise, stretch
+from dtape_cli.methods.spectrum import matched, mean_levels, spectrum
 
 
 def error(adapter, x, labels, batch_size):
@@ -27,6 +28,16 @@ def test_equalising_undoes_faded_contrast_and_much_of_a_blur(embedded, sample, i
     torch.testing.assert_close(
         equalise(torch.full((1, 3, 8, 8), 0.3)), torch.full((1, 3, 8, 8), 0.5), atol=1e-3, rtol=0
     )
+
+
+def test_matching_leaves_ordinary_streams_alone_and_undoes_a_smear_in_one_direction(embedded, sample, images):
+    def match(x, strength=1.0):
+        return matched(spectrum(x), mean_levels(spectrum(x)), strength)
+
+    smeared = nn.functional.avg_pool2d(images, (1, 5), 1, (0, 2), count_include_pad=False)
+    torch.testing.assert_close(match(images), stretch(images), atol=1e-4, rtol=0)
+    torch.testing.assert_close(match(smeared, strength=0), stretch(smeared), atol=1e-4, rtol=0)
+    assert error(embedded, match(smeared), sample[1], 200) < 0.7 * error(embedded, equalise(smeared), sample[1], 200)
 
 
 def test_recent_statistics_of_small_batches_add_up_to_those_of_the_whole():

@@ -30,23 +30,27 @@ def stretch(x: Tensor) -> Tensor:
 
 
 @cache
-def _tables(side: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The DCT matrix; each coefficient's share in each band; and the weights that average a band's power."""
+def dct_matrix(side: int, device: torch.device) -> Tensor:
     index = np.arange(side)
     dct = np.cos(np.pi * (index + 0.5) * index[:, None] / side) * np.sqrt(np.where(index, 2, 1) / side)[:, None]
+    return torch.tensor(dct, dtype=torch.float32, device=device)
+
+
+@cache
+def _band_tables(side: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each coefficient's share in each band, and the weights that average a band's power."""
+    index = np.arange(side)
     radius = np.hypot(index, index[:, None]) * CIFAR_SIZE / side
     octave = np.log(radius.clip(1e-6))
     shares = np.stack([np.interp(octave, np.log(BANDS), one) * (radius > 0) for one in np.eye(len(BANDS))])
     averages = shares * radius ** (2 * SLOPE) / shares.sum((1, 2), keepdims=True).clip(1e-9)
-    dct_on, shares_on, averages_on = (
-        torch.tensor(t, dtype=torch.float32, device=device) for t in (dct, shares, averages)
-    )
-    return dct_on, shares_on, averages_on
+    shares_on, averages_on = (torch.tensor(table, dtype=torch.float32, device=device) for table in (shares, averages))
+    return shares_on, averages_on
 
 
 def band_levels(x: Tensor) -> Tensor:
     """The log amplitude of each image's brightness in each band."""
-    dct, _, averages = _tables(x.shape[-1], x.device)
+    dct, (_, averages) = dct_matrix(x.shape[-1], x.device), _band_tables(x.shape[-1], x.device)
     power = (dct @ x.mean(1) @ dct.T).square()
     return (torch.einsum("nhw,bhw->nb", power, averages) + 1e-8).log() / 2
 
@@ -54,7 +58,7 @@ def band_levels(x: Tensor) -> Tensor:
 def equalise(x: Tensor, may_cut: bool = True) -> Tensor:
     """For RGB in [0, 1]. Without `may_cut` it only boosts, which leaves noise white for a denoiser."""
     x = stretch(x)
-    dct, shares, _ = _tables(x.shape[-1], x.device)
+    dct, (shares, _) = dct_matrix(x.shape[-1], x.device), _band_tables(x.shape[-1], x.device)
     shortfall = torch.tensor(TYPICAL_LEVELS).to(x.device, non_blocking=True) - band_levels(x)
     log_gains = F.softshrink(shortfall, ORDINARY_VARIATION).clamp(-MOST_GAIN if may_cut else 0, MOST_GAIN)
     gains = torch.einsum("nb,bhw->nhw", log_gains, shares).exp()[:, None]

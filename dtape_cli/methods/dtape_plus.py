@@ -9,10 +9,12 @@ from torch.nn import functional as F
 
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.statistics import BlendRecent, Moments
+from dtape_cli.datasets.names import CIFAR_SIZE
 from dtape_cli.diffusion.equalising import equalise
 from dtape_cli.diffusion.settings import PLUS_VIEWS, Sampler
 from dtape_cli.methods.base import Method
 from dtape_cli.methods.losses import confidence, cross_entropy, entropy
+from dtape_cli.methods.spectrum import matched, mean_levels, spectrum
 from dtape_cli.methods.updates import adam, follow, frozen_copy
 
 WINDOW = 32  # "lately" is the batch, or about this many images where batches are smaller
@@ -44,6 +46,7 @@ class DtapePlus(Method):
         selectivity: float = 8.0,  # 0 weights all views alike
         lopsided: float = 0.18,  # the concentration of classes, from 0 to 1, at which adaptation is off
         equalised: bool = True,
+        matching: bool = True,
         mirror: bool = True,
         shift: bool = True,
     ) -> None:
@@ -54,7 +57,7 @@ class DtapePlus(Method):
         self.optimiser = adam(self.student.parameters(), lr * median_weight)
         self.lr, self.momentum, self.restore = lr, momentum, restore
         self.source_share, self.selectivity, self.lopsided = source_share, selectivity, lopsided
-        self.equalised, self.mirror, self.shift = equalised, mirror, shift
+        self.equalised, self.matching, self.mirror, self.shift = equalised, matching, mirror, shift
         self.seen, self.unlearned = 0, 0.0
         self.statistics: dict[str, list[Moments]] = {}
         self.averages: dict[str, Tensor] = {}
@@ -77,6 +80,10 @@ class DtapePlus(Method):
         concentration = (classes * float(shares.square().sum()) - 1) / (classes - 1)
         return min(1.0, max(0.0, 1.5 * (1 - concentration / self.lopsided)))
 
+    def _matched(self, number: int, view: Tensor, batch_share: float, trust: float) -> Tensor:
+        spectra = spectrum(view)
+        return matched(spectra, self._lately(f"levels {number}", mean_levels(spectra), batch_share), trust)
+
     def _is_handed(self, plain: Tensor, mirrored: Tensor) -> Tensor:
         """Marks images of classes that a mirror turns into others, such as digits and arrows."""
         predicted, is_sure = plain.argmax(1), confidence(plain) > SURE
@@ -87,12 +94,14 @@ class DtapePlus(Method):
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
         self.seen += len(x)
         batch_share = len(x) / min(self.seen, max(len(x), WINDOW))
-        direct = [x, equalise(x)] if self.equalised else [x]
-        trust = self._trust(views[0] if views else direct[-1], batch_share)
+        restored = [equalise(x), *views] if self.equalised else list(views)
+        trust = self._trust((views or restored or [x])[0], batch_share)
         shares = (batch_share, 1 - trust * (1 - self.source_share))
+        if self.matching and x.shape[-1] == CIFAR_SIZE:  # the size at which the typical spectrum is known
+            restored = [self._matched(number, view, batch_share, trust) for number, view in enumerate(restored)]
 
         taught, learned = [], []
-        for number, view in enumerate([*direct, *views]):
+        for number, view in enumerate([x, *restored]):
             one, other = (_shifted(view, number), _shifted(view, number ^ 1)) if self.shift else (view, view)
             taught.append(self._logits(self.model, f"teacher {number}", one, *shares))
             with torch.set_grad_enabled(self.lr > 0):
