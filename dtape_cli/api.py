@@ -51,6 +51,7 @@ class _Projections:
     precision: str | None
     device: str
     workdir: str | Path | None
+    earlier_images: int = 0  # small batches add up to a job that is worth a faster precision
 
     def __post_init__(self) -> None:
         self.precision = parse_precision(self.precision)
@@ -69,6 +70,7 @@ class _Projections:
     def _through_cache(self, pixels: Pixels, sampler: Sampler) -> Pixels:
         if sampler.passes:
             self._require_size(self._projector.identity.size, pixels)
+        self._projector.earlier_images = self.earlier_images
         self._projector.ensure([sampler], lambda: [pixels])
         return self._projector.read(sampler, pixels)
 
@@ -78,14 +80,14 @@ class _Projections:
             checkpoint = obtain_checkpoint(self.diffusion)
             self._require_size(checkpoint.size, pixels)
             modified = checkpoint.weights.stat().st_mtime_ns
-        precision = choose_precision(self.precision, device, sampler, len(pixels))
+        precision = choose_precision(self.precision, device, sampler, self.earlier_images + len(pixels))
         engine = _engine(self.diffusion if sampler.passes else None, modified, device, precision)
         return np.concatenate(list(engine.project(sampler, pixels, image_keys(pixels).tolist(), self.seed)))
 
     def __call__(self, images: Tensor, sampler: Sampler) -> Tensor:
-        return to_tensor(
-            (self._through_cache if self.workdir else self._in_memory)(to_pixels(images), sampler), images.device
-        )
+        projected = (self._through_cache if self.workdir else self._in_memory)(to_pixels(images), sampler)
+        self.earlier_images += len(images)
+        return to_tensor(projected, images.device)
 
 
 def project(

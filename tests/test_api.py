@@ -5,7 +5,9 @@ import torch
 from helpers import python_blocks
 from PIL import Image
 
+from dtape_cli import api
 from dtape_cli.api import Adapter, UserError, project
+from dtape_cli.diffusion import engine, precision
 
 
 def test_the_documented_example(sample):
@@ -37,6 +39,22 @@ def test_an_adapter_learns_resets_and_leaves_the_callers_things_alone(embedded, 
     assert not torch.allclose(first, second)
     torch.testing.assert_close(adapter(images), first)
     assert torch.equal(model.head.weight, weights) and torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_small_batches_add_up_to_a_job_worth_a_faster_precision(
+    tiny_model, tiny_diffusion, images, monkeypatch, tmp_path, cached
+):
+    asked, prepare = [], engine.prepare
+    monkeypatch.setattr(precision, "has_fast_int8", lambda _: False)
+    monkeypatch.setattr(precision, "has_fast_bf16", lambda _: True)
+    monkeypatch.setattr(engine, "prepare", lambda *given: asked.append(given[2]) or prepare(*given))
+    api._engine.cache_clear()
+    place = {"diffusion": tiny_diffusion, "device": "cpu", "workdir": tmp_path if cached else None}
+    adapter = Adapter(tiny_model.net, "dda", **place)
+    for batch in images.split(100):
+        adapter(batch)
+    assert asked == ["fp32", "bf16"]
 
 
 def test_wrong_tensors_are_refused(images):

@@ -63,6 +63,7 @@ class Projector:
     part: Part = field(default_factory=Part)
     verify: bool = False
     may_project: bool = True
+    earlier_images: int = 0  # of a stream that arrives a batch at a time
     confirm_long_job: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
@@ -108,7 +109,7 @@ class Projector:
             mine, everyones = mine + int(self.part.owns(keys).sum()), everyones + len(keys)
             for sampler in missing:
                 missing[sampler] += len(self._missing_rows(sampler, keys))
-        self._stream_images = everyones
+        self._stream_images = self.earlier_images + everyones
         return mine, missing, size
 
     def estimate_seconds(self, missing: dict[Sampler, int], size: int) -> float:

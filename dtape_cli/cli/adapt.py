@@ -37,7 +37,7 @@ def _stop_if_cached_otherwise(run: "Run") -> None:
         if all(missing[sampler] for sampler in run.samplers) and (held := [s for s in others if not missing[s]]):
             raise UserError(
                 f"This stream is cached under the sampler {held[0].label}, and not under the default. Add "
-                f"`{held[0].flags}` to use that, or `{run.samplers[0].flags}` to project it again."
+                f"`{held[0].flags}` to use that, or run `dtape project` with this data, setting and method first."
             )
 
 
