@@ -50,7 +50,8 @@ def _band_tables(side: int, device: torch.device) -> tuple[Tensor, Tensor]:
 
 def band_levels(x: Tensor) -> Tensor:
     """The log amplitude of each image's brightness in each band."""
-    dct, (_, averages) = dct_matrix(x.shape[-1], x.device), _band_tables(x.shape[-1], x.device)
+    dct = dct_matrix(x.shape[-1], x.device)
+    _, averages = _band_tables(x.shape[-1], x.device)
     power = (dct @ x.mean(1) @ dct.T).square()
     return (torch.einsum("nhw,bhw->nb", power, averages) + 1e-8).log() / 2
 
@@ -58,7 +59,8 @@ def band_levels(x: Tensor) -> Tensor:
 def equalise(x: Tensor, may_cut: bool = True) -> Tensor:
     """For RGB in [0, 1]. Without `may_cut` it only boosts, which leaves noise white for a denoiser."""
     x = stretch(x)
-    dct, (shares, _) = dct_matrix(x.shape[-1], x.device), _band_tables(x.shape[-1], x.device)
+    dct = dct_matrix(x.shape[-1], x.device)
+    shares, _ = _band_tables(x.shape[-1], x.device)
     shortfall = torch.tensor(TYPICAL_LEVELS).to(x.device, non_blocking=True) - band_levels(x)
     log_gains = F.softshrink(shortfall, ORDINARY_VARIATION).clamp(-MOST_GAIN if may_cut else 0, MOST_GAIN)
     gains = torch.einsum("nb,bhw->nhw", log_gains, shares).exp()[:, None]

@@ -94,9 +94,10 @@ class DtapePlus(Method):
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
         self.seen += len(x)
         batch_share = len(x) / min(self.seen, max(len(x), WINDOW))
-        restored = [equalise(x), *views] if self.equalised else list(views)
-        trust = self._trust((views or restored or [x])[0], batch_share)
+        direct = [x, equalise(x)] if self.equalised else [x]
+        trust = self._trust(views[0] if views else direct[-1], batch_share)
         shares = (batch_share, 1 - trust * (1 - self.source_share))
+        restored = [*direct[1:], *views]
         if self.matching and x.shape[-1] == CIFAR_SIZE:  # the size at which the typical spectrum is known
             restored = [self._matched(number, view, batch_share, trust) for number, view in enumerate(restored)]
 

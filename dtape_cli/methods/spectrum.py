@@ -46,10 +46,10 @@ def _typical_levels(device: torch.device) -> Tensor:
 def matched(spectra: Tensor, levels: Tensor, strength: float) -> Tensor:
     """The images of a stream that has these levels, moved a share `strength` of the way to the typical ones."""
     shortfall = _typical_levels(spectra.device) - levels
-    shortfall[:, 0, 0] = 0  # the mean colour is no detail, and is left alone
+    shortfall[:, 0, 0] = 0  # the mean colour is no detail, so it must not sway its neighbours
     log_gains = F.avg_pool2d(shortfall, 3, 1, 1, count_include_pad=False).clamp(-MOST_CUT, MOST_GAIN)
     log_gains[1:].clamp_(max=MOST_COLOUR_GAIN)
-    log_gains[:, 0, 0] = 0
+    log_gains[:, 0, 0] = 0  # nor they it
     dct = dct_matrix(CIFAR_SIZE, spectra.device)
     along_axes = dct.T @ (spectra * (strength * log_gains).exp()) @ dct
     return stretch(torch.einsum("ac,nahw->nchw", _colour_axes(spectra.device), along_axes))
