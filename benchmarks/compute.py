@@ -56,7 +56,7 @@ def _projection_row(options, sampler, count, batch_sizes, plain):
 
     seconds = medians({size: partial(theirs, size) for size in batch_sizes} | {"dtape": ours}, options.repeats)
     best = min(batch_sizes, key=seconds.get)
-    check = f"{engine.precision}; baseline at batch {best}"
+    check = f"{engine.precision_for(sampler)}; baseline at batch {best}"
     check += f"; {psnr(results['plain'], results['dtape']):.0f} dB from it" if isinstance(sampler, Fast) else ""
     rates = [count * sampler.passes / seconds[name] for name in ("dtape", best)]
     print_row(f"`{sampler.name}` projection", rates[0], "passes/s", rates[1], rates[0] / rates[1], check)

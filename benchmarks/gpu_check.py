@@ -24,9 +24,9 @@ def projections_agree(options):
     exact = Engine(checkpoint, CPU, "fp32", None)
     tuned = Engine(checkpoint, options.device, choose_precision(None, options.device, Fast(), 150_000), None)
     samplers = [Fast(), Restore(), Blur(), Ilvr(), Paper(steps=10), Dda(steps=10)]
-    for sampler in samplers[: 4 if tuned.precision == "int8" else None]:
+    for sampler in samplers[: 4 if tuned.precision_for(Fast()) == "int8" else None]:
         distance = psnr(run_engine(exact, sampler, pixels), run_engine(tuned, sampler, pixels))
-        print(f"{sampler.label} in {tuned.precision}: {distance:.0f} dB from the CPU's fp32")
+        print(f"{sampler.label} in {tuned.precision_for(sampler)}: {distance:.0f} dB from the CPU's fp32")
         yield distance >= LEAST_PSNR
 
 

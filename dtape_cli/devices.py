@@ -2,6 +2,7 @@
 
 import os
 import platform
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -44,9 +45,15 @@ def has_fast_int8(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_vnni_supported()
 
 
+def true_fp32() -> AbstractContextManager[None]:
+    """By default cuDNN rounds the inputs of fp32 convolutions to 10 bits (TF32)."""
+    cudnn = torch.backends.cudnn
+    return cudnn.flags(cudnn.enabled, cudnn.benchmark, deterministic=cudnn.deterministic, allow_tf32=False)
+
+
 def to_tensor(pixels: NDArray[np.uint8], device: torch.device | str = "cpu") -> Tensor:
     """uint8 NHWC becomes float NCHW in [0, 1]."""
-    return torch.tensor(pixels).to(device, non_blocking=True).permute(0, 3, 1, 2).contiguous() / 255
+    return torch.tensor(pixels).to(device).permute(0, 3, 1, 2).contiguous() / 255
 
 
 def to_pixels(images: Tensor) -> NDArray[np.uint8]:

@@ -14,7 +14,8 @@ from dtape_cli.diffusion.checkpoint import obtain_checkpoint
 from dtape_cli.diffusion.denoiser import load_unet
 from dtape_cli.diffusion.engine import Engine
 from dtape_cli.diffusion.precision import choose_precision, prepare
-from dtape_cli.diffusion.settings import Fast, Paper
+from dtape_cli.diffusion.samplers import FUNCTIONS
+from dtape_cli.diffusion.settings import Fast, Paper, Restore
 
 CPU = torch.device("cpu")
 needs_int8 = pytest.mark.skipif(not has_fast_int8(CPU), reason="needs a CPU with AVX-512 VNNI")
@@ -35,7 +36,7 @@ def test_int8_is_close_to_fp32_and_ignores_the_batch(real_ddpm, sample):
         return np.concatenate(list(engine.project(Fast(), pixels, image_keys(pixels).tolist(), 0, batch_size)))
 
     coarse = project(engine, pixels)
-    assert engine.precision == "int8"
+    assert engine.precision_for(Fast()) == "int8"
     assert np.abs(coarse.astype(int) - project(Engine(real_ddpm, CPU, "fp32", None), pixels)).mean() < 0.4
     np.testing.assert_array_equal(project(engine, pixels[::-1][:7], 1), coarse[::-1][:7])
 
@@ -50,13 +51,13 @@ def test_a_model_that_int8_spoils_runs_in_fp32(dtape, monkeypatch):
 @needs_int8
 def test_a_prepared_engine_is_kept_and_a_damaged_one_is_made_again(tiny_diffusion, tmp_path):
     checkpoint = obtain_checkpoint(str(tiny_diffusion))
-    assert prepare(checkpoint, CPU, "int8", tmp_path)[1] == "int8"
+    assert "int8" in prepare(checkpoint, CPU, "int8", tmp_path)
     (path,) = tmp_path.iterdir()
     original, written = path.read_bytes(), path.stat().st_ino
     prepare(checkpoint, CPU, "int8", tmp_path)
     assert path.stat().st_ino == written
     flip_bit(path, 9)
-    assert prepare(checkpoint, CPU, "int8", tmp_path)[1] == "int8"
+    assert "int8" in prepare(checkpoint, CPU, "int8", tmp_path)
     assert path.read_bytes() == original
 
 
@@ -67,7 +68,19 @@ def test_small_jobs_and_guided_samplers_stay_in_fp32_on_a_cpu():
 
 
 def test_fp16_is_for_the_unet_alone(tiny_diffusion, images):
-    model, precision = prepare(obtain_checkpoint(str(tiny_diffusion)), CPU, "fp16", None)
-    assert precision == "fp16"
+    model = prepare(obtain_checkpoint(str(tiny_diffusion)), CPU, "fp16", None)["fp16"]
     assert {parameter.dtype for parameter in model.network.parameters()} == {torch.float16}
-    assert model.predict_clean(images[:1], torch.tensor([999])).dtype == torch.float32
+    assert model(images[:1], model.sigmas[999]).dtype == torch.float32
+
+
+def test_a_precision_is_tried_with_each_sampler(real_ddpm):
+    engine = Engine(real_ddpm, CPU, "bf16", None)
+    assert engine.precision_for(Restore()) == "bf16"
+    assert engine.precision_for(Paper()) == "fp32"  # its first gradient is far off
+
+
+def test_projections_never_use_tf32(tiny_diffusion, sample, monkeypatch):
+    allowed = []
+    monkeypatch.setitem(FUNCTIONS, "fast", lambda _, x, *__: allowed.append(torch.backends.cudnn.allow_tf32) or x)
+    next(Engine(obtain_checkpoint(str(tiny_diffusion)), CPU, "fp32", None).project(Fast(), sample[0][:1], [b""], 0))
+    assert allowed == [False] and torch.backends.cudnn.allow_tf32

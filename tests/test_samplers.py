@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from diffusers import DDPMScheduler, UNet2DModel
+from diffusers import DDPMPipeline, DDPMScheduler, DPMSolverMultistepScheduler, UNet2DModel
 from helpers import save_tiny_diffusion
 from scipy import ndimage, stats
 from torch.nn import functional as F
 
+from dtape_cli.api import project
 from dtape_cli.cache.keys import image_keys
+from dtape_cli.devices import to_tensor
 from dtape_cli.diffusion import samplers
 from dtape_cli.diffusion.checkpoint import obtain_checkpoint
 from dtape_cli.diffusion.denoiser import Denoiser, load_schedule, load_unet
@@ -21,6 +23,7 @@ from dtape_cli.diffusion.settings import Blur, Dda, Fast, Ilvr, Paper, Restore
 CPU = torch.device("cpu")
 SCHEDULES = [
     {"variance_type": "fixed_large"},
+    {"prediction_type": "sample", "thresholding": True, "sample_max_value": 3, "dynamic_thresholding_ratio": 0.9},
     {"variance_type": "fixed_small", "prediction_type": "v_prediction", "beta_schedule": "squaredcos_cap_v2"},
     {"prediction_type": "sample", "clip_sample": False, "num_train_timesteps": 600},
 ]
@@ -30,7 +33,7 @@ def resize_lowpass(x, scale):
     return F.interpolate(F.interpolate(x, 32 // scale, mode="bicubic", antialias=True), 32, mode="bicubic")
 
 
-@pytest.fixture(scope="module", params=SCHEDULES, ids=["epsilon", "v", "sample"])
+@pytest.fixture(scope="module", params=SCHEDULES, ids=["epsilon", "thresholded", "v", "sample"])
 def pair(request, tmp_path_factory):
     """Our denoiser, and the same model as plain diffusers objects."""
     folder = save_tiny_diffusion(tmp_path_factory.mktemp("model"), scheduler=request.param)
@@ -49,6 +52,8 @@ def draw(number):
 
 
 def diffusers_steps(unet, scheduler, x0, timesteps, correct):
+    if timesteps[0] >= len(timesteps):  # on a stride, only the posterior's variance is right
+        scheduler = DDPMScheduler.from_config(scheduler.config, variance_type="fixed_small")
     scheduler.set_timesteps(timesteps=timesteps)
     x = scheduler.add_noise(x0, draw(0), torch.tensor(timesteps[0]))
     for t, after in zip(timesteps, [*timesteps[1:], None], strict=True):
@@ -79,9 +84,9 @@ def test_guided_samplers_match_diffusers(pair, images, settings, net_step, power
     torch.testing.assert_close(samplers.FUNCTIONS[settings.name](ours, x0, draw, settings), expected, atol=2e-3, rtol=0)
 
 
-def test_ilvr_matches_diffusers(pair, images):
+def test_ilvr_matches_diffusers_on_an_image_without_noise(pair):
     ours, unet, scheduler = pair
-    x0 = images[:2] * 2 - 1
+    x0 = torch.linspace(-0.5, 0.5, 32).expand(2, 3, 32, 32)
 
     def blend(x, step, t, after):
         reference = x0 if after is None else scheduler.add_noise(x0, draw(2 * t + 2), torch.tensor(after))
@@ -105,11 +110,10 @@ def test_fast_matches_diffusers_on_an_image_without_noise(pair):
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 32, 32), (2, 1, 32, 32)], ids=["colour", "grey"])
-def test_fast_hands_the_unet_noise_that_is_alike_in_every_direction(pair, shape):
-    ours, seen = pair[0], []
-    spy = Denoiser(lambda x, t: seen.append(x / ours.signal_at(t)) or x, torch.tensor(ours.alphas_bar), {}, CPU)
+def test_fast_hands_the_unet_noise_that_is_alike_in_every_direction(shape):
+    seen = []
     x0 = 0.1 * torch.randn(shape, generator=seeded(9)).expand(2, 3, 32, 32)
-    samplers.fast(spy, x0, draw, Fast())
+    samplers.fast(lambda x, sigma: seen.append(x) or x, x0, draw, Fast())
     covariance = seen[0].transpose(0, 1).flatten(1).cov()
     torch.testing.assert_close(covariance / 0.22**2, torch.eye(3), atol=0.12, rtol=0)
 
@@ -120,13 +124,14 @@ def test_guidance_gradient_matches_finite_differences(tiny_diffusion, images, sc
     model = Denoiser(load_unet(checkpoint).double(), load_schedule(checkpoint).double(), checkpoint.scheduler, CPU)
     x, target, direction = 0.3 * draw(1).double(), lowpass(images[:2].double() * 2 - 1, scale), draw(2).double()
 
+    sigma = model.sigmas[200].expand(2, 1, 1, 1)
+    signal = load_schedule(checkpoint)[200].double().sqrt()
+
     def distance(x):
-        return (target - lowpass(model.predict_clean(x, torch.tensor([200, 200])), scale)).flatten(1).norm(
-            dim=1
-        ) ** power
+        return (target - lowpass(model(x / signal, sigma), scale)).flatten(1).norm(dim=1) ** power
 
     slope = (distance(x + 1e-6 * direction) - distance(x - 1e-6 * direction)) / 2e-6
-    gradient = samplers.guidance(model, x, 200, target, scale, norm)[1]
+    gradient = samplers.guidance(model, x / signal, sigma, target, scale, norm)[1]
     torch.testing.assert_close((gradient * direction).sum((1, 2, 3)), slope, rtol=1e-4, atol=0)
 
 
@@ -148,6 +153,70 @@ def test_projections_agree_at_any_batch_size_and_order(tiny_diffusion, sample, s
     assert np.abs(whole - sample[0][:7]).mean() > 2
     assert np.abs(whole - project(sample[0][:7], 1)).max() <= 1
     assert np.abs(whole - project(sample[0][:7][::-1], 3)[::-1]).max() <= 1
+
+
+@pytest.fixture(scope="module")
+def on_the_ddpm(real_ddpm):
+    engine = Engine(real_ddpm, CPU, "fp32", None)
+    return lambda settings, x: np.concatenate(list(engine.project(settings, x, image_keys(x).tolist(), 0)))
+
+
+def psnr(one, other):
+    return 10 * np.log10(255**2 / np.mean((one.astype(float) - other) ** 2))
+
+
+@pytest.mark.parametrize(
+    ("settings", "least_psnr"),
+    [
+        (Fast(), 28),
+        (Restore(), 19),  # it stretches the contrast too
+        (Ilvr(), 27),
+        (Dda(steps=10), 15),  # it keeps the low frequencies alone
+        (Paper(start=70, steps=4), 26),
+        (Paper(start=20), 30),
+        (Blur(), 23),
+    ],
+    ids=str,
+)
+def test_every_sampler_keeps_a_clean_image_and_leaves_no_noise_on_the_ddpm(on_the_ddpm, sample, settings, least_psnr):
+    clean = sample[0][:3]
+    projected = on_the_ddpm(settings, clean)
+    assert psnr(projected, clean) > least_psnr
+    assert colour_noise(to_tensor(projected) * 2 - 1).max() < 0.015
+
+
+@pytest.mark.parametrize("settings", [Fast(), Ilvr()], ids=str)
+@pytest.mark.parametrize(("grey_levels", "least_psnr"), [(25, 26), (50, 22)])
+def test_noise_that_is_already_there_is_removed(on_the_ddpm, sample, settings, grey_levels, least_psnr):
+    clean = sample[0][:3]
+    noisy = (clean + np.random.default_rng(0).normal(0, grey_levels, clean.shape)).clip(0, 255).astype(np.uint8)
+    assert psnr(on_the_ddpm(settings, noisy), clean) > least_psnr
+
+
+def test_restore_keeps_the_tint_of_a_faint_picture(on_the_ddpm, sample):
+    faint = (0.1 * sample[0][:3] + (150, 140, 110)).astype(np.uint8)
+    restored = on_the_ddpm(Restore(), faint).astype(float)
+    assert np.ptp(restored.mean((1, 2)), axis=1).max() < 60
+    assert restored.mean(3).std((1, 2)).min() > 5 * faint.mean(3).std((1, 2)).min()
+
+
+def test_only_samplers_whose_output_changed_since_the_first_release_have_a_new_version():
+    assert [sampler.version for sampler in (Fast(), Blur(), Paper())] == [1, 1, 1]
+    assert [sampler.version for sampler in (Restore(), Ilvr(), Dda(), Paper(steps=100))] == [2, 2, 2, 2]
+
+
+def test_an_unknown_prediction_type_is_refused(dtape, tmp_path):
+    folder = save_tiny_diffusion(tmp_path / "flow", scheduler={"prediction_type": "flow"})
+    assert "prediction_type 'flow'" in dtape.error("project", "--limit", 1, "--diffusion", folder)
+
+
+@pytest.mark.parametrize("saving", [{"max_shard_size": "20KB"}, {"variant": "fp16"}])
+def test_folders_as_diffusers_saves_them_project_alike(tiny_diffusion, tmp_path, images, saving):
+    pipeline = DDPMPipeline.from_pretrained(tiny_diffusion)
+    pipeline.scheduler = DPMSolverMultistepScheduler.from_config(pipeline.scheduler.config)
+    pipeline.save_pretrained(tmp_path, **saving)
+    expected = project(images[:2], diffusion=tiny_diffusion, device="cpu")
+    torch.testing.assert_close(project(images[:2], diffusion=tmp_path, device="cpu"), expected)
 
 
 def test_noise_is_splitmix64_and_standard_normal():

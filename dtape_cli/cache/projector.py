@@ -178,13 +178,14 @@ class Projector:
         engine = self._engines[uses_unet, precision]
         pays = device.type == "cuda" and count * sampler.passes >= WORTH_COMPILING_FROM
         if pays if self.compile is None else self.compile:
+            engine.precision_for(sampler)  # its trial has a batch shape of its own, so it goes first
             engine.compile()
         return engine
 
     def _fill(self, sampler: Sampler, sets: ImageSets, count: int) -> None:
         engine = self._engine_for(sampler, count)
         started = time.perf_counter()
-        header = (self.index(sampler).recipe, engine.precision, self.diffusion if sampler.passes else "")
+        header = (self.index(sampler).recipe, engine.precision_for(sampler), self.diffusion if sampler.passes else "")
         with Progress(f"Projecting ({sampler.label})", count) as progress, ShardWriter(self.folder, *header) as writer:
             for pixels in sets():
                 keys = image_keys(pixels)

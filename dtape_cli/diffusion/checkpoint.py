@@ -11,7 +11,14 @@ from dtape_cli.digests import digest_of, file_digest
 from dtape_cli.errors import UserError, first_line
 from dtape_cli.progress import log
 
-WEIGHT_FILES = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
+WEIGHT_FILES = (  # the first that exists is used; an index names the shards of a large model
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.bin",
+    "diffusion_pytorch_model.fp16.safetensors",
+    "diffusion_pytorch_model.fp16.bin",
+)
+PREDICTION_TYPES = ("epsilon", "v_prediction", "sample")
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 SUPPORTED = "Give --diffusion an unconditional pixel-space diffusers model (a UNet2DModel and its DDPM schedule)."
 
@@ -37,10 +44,19 @@ class DiffusionCheckpoint:
             raise UserError(f"The sample_size of {self.weights.parent} is {size}. dtape needs one, and a square one.")
         return int(sides.pop())
 
+    @property
+    def variant(self) -> str | None:
+        return "fp16" if ".fp16" in self.weights.suffixes else None
+
     @cached_property
     def digest(self) -> str:
+        files = [self.weights]
+        if self.weights.suffix == ".json":
+            files = sorted(self.weights.parent.glob("diffusion_pytorch_model-*.safetensors"))
         configs = [{k: v for k, v in c.items() if not k.startswith("_")} for c in (self.unet, self.scheduler)]
-        return digest_of([file_digest(self.weights), configs])
+        if self.scheduler.get("thresholding"):
+            configs.append({"thresholded": True})  # shards of 0.1.0 were made without it
+        return digest_of([*map(file_digest, files), configs])
 
 
 def _in_folder(folder: Path) -> DiffusionCheckpoint | None:
@@ -54,6 +70,8 @@ def _in_folder(folder: Path) -> DiffusionCheckpoint | None:
     is_conditional = unet.get("num_class_embeds") or unet.get("class_embed_type")
     if unet.get("_class_name") != "UNet2DModel" or is_latent or is_conditional or "beta_schedule" not in scheduler:
         raise UserError(f"{folder} is a latent, conditional or continuous-time model. {SUPPORTED}")
+    if scheduler.get("prediction_type", "epsilon") not in PREDICTION_TYPES:
+        raise UserError(f"{folder} has the unknown prediction_type '{scheduler['prediction_type']}'. {SUPPORTED}")
     return DiffusionCheckpoint(weights[0], unet, scheduler)
 
 
@@ -76,14 +94,18 @@ def obtain_checkpoint(name: str) -> DiffusionCheckpoint:
     if found := find_checkpoint(name):
         return found
     if Path(name).exists() or not HUB_ID.fullmatch(name):
-        raise UserError(f"There is no diffusion model in {name}. {SUPPORTED}")
+        raise UserError(
+            f"There is no diffusion model in {name}: it needs the UNet's config.json and weights, and the "
+            f"scheduler_config.json that a pipeline's save_pretrained writes. {SUPPORTED}"
+        )
     from huggingface_hub import snapshot_download
 
     log.info(f"Downloading {name} from huggingface.co.")
     mend = "Check the name and the network, or give --diffusion a local folder."
     for weights in WEIGHT_FILES:
         try:
-            folder = snapshot_download(name, allow_patterns=["*config.json", weights, f"unet/{weights}"])
+            files = weights.replace(".safetensors.index.json", "*.safetensors*")
+            folder = snapshot_download(name, allow_patterns=["*config.json", files, f"unet/{files}"])
         except Exception as error:  # the Hub's client lets its HTTP library's errors through
             raise UserError(f"Cannot download the diffusion model {name} ({first_line(error)}). {mend}") from error
         if found := _in_folder(Path(folder)):

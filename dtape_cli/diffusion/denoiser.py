@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtape_cli.diffusion.checkpoint import DiffusionCheckpoint
+from dtape_cli.diffusion.checkpoint import SUPPORTED, DiffusionCheckpoint
 from dtape_cli.diffusion.rewrites import rewrite
 from dtape_cli.errors import UserError, first_line
 
@@ -14,35 +14,46 @@ Network = Callable[[Tensor, Tensor], Tensor]
 
 
 class Denoiser:
-    """Works on fp32 images in [-1, 1]. Only the network itself runs in a lower precision."""
+    """`denoiser(x, sigma)` estimates x₀ from x = x₀ + sigma · noise, for fp32 images in [-1, 1].
+
+    Only the network itself runs in a lower precision.
+    """
 
     def __init__(self, network: Network, alphas_bar: Tensor, config: dict[str, Any], device: torch.device) -> None:
         self.network = network
-        self.alphas_bar: list[float] = alphas_bar.tolist()  # on the host, so that no step waits for the device
         self._signal = alphas_bar.sqrt().to(device)
         self._noise = (1 - alphas_bar).sqrt().to(device)
-        self.prediction_type = config.get("prediction_type", "epsilon")
-        self.large_variance = config.get("variance_type", "").startswith("fixed_large")
-        self.clip = float(config.get("clip_sample_range", 1)) if config.get("clip_sample", True) else None
+        self.sigmas = self._noise / self._signal  # of each timestep
+        self.large_variance = str(config.get("variance_type")).startswith("fixed_large")
+        self._config = config
 
     def timestep_for(self, sigma: Tensor) -> Tensor:
-        """The timesteps whose noise-to-signal ratios are nearest."""
-        return (self._noise / self._signal - sigma.view(-1, 1)).abs().argmin(1)
+        return (self.sigmas - sigma.view(-1, 1)).abs().argmin(1)
 
-    def signal_at(self, t: Tensor) -> Tensor:
-        return self._signal[t].view(-1, 1, 1, 1)
-
-    def predict_clean(self, x: Tensor, t: Tensor) -> Tensor:
-        """x̂₀, with one timestep an image."""
+    def __call__(self, x: Tensor, sigma: Tensor) -> Tensor:
+        """`sigma` has one value an image."""
+        t = self.timestep_for(sigma)
+        signal = self._signal[t].view(-1, 1, 1, 1)
+        noise = self._noise[t].view(-1, 1, 1, 1)
+        x = signal * x
         output = self.network(x, t)
-        signal, noise = self.signal_at(t), self._noise[t].view(-1, 1, 1, 1)
-        if self.prediction_type == "epsilon":
+        prediction_type = self._config.get("prediction_type", "epsilon")
+        if prediction_type == "epsilon":
             output = (x - noise * output) / signal
-        elif self.prediction_type == "v_prediction":
+        elif prediction_type == "v_prediction":
             output = signal * x - noise * output
-        if self.clip is None:
-            return output
-        return output.clamp(-self.clip, self.clip) + 0 * output.detach()  # an overflow stays visible, as NaN
+        return self._limit(output) + 0 * output.detach()  # an overflow stays visible, as NaN
+
+    def _limit(self, denoised: Tensor) -> Tensor:
+        config = self._config
+        if config.get("thresholding"):  # dynamic thresholding (Saharia et al., 2022)
+            bound = denoised.flatten(1).abs().quantile(config.get("dynamic_thresholding_ratio", 0.995), dim=1)
+            bound = bound.clamp(1, config.get("sample_max_value", 1)).view(-1, 1, 1, 1)
+            return denoised.clamp(-bound, bound) / bound
+        if config.get("clip_sample", True):
+            limit = config.get("clip_sample_range", 1)
+            return denoised.clamp(-limit, limit)
+        return denoised
 
 
 class UNetCall(nn.Module):
@@ -66,7 +77,8 @@ def load_unet(checkpoint: DiffusionCheckpoint) -> UNetCall:
     try:
         unet, report = diffusers.UNet2DModel.from_pretrained(
             checkpoint.weights.parent,
-            use_safetensors=checkpoint.weights.suffix == ".safetensors",
+            use_safetensors=".safetensors" in checkpoint.weights.suffixes,
+            variant=checkpoint.variant,
             low_cpu_mem_usage=False,
             output_loading_info=True,
         )
@@ -84,5 +96,8 @@ def load_schedule(checkpoint: DiffusionCheckpoint) -> Tensor:
     """ᾱ for every timestep."""
     from diffusers import DDPMScheduler
 
-    alphas_bar: Tensor = DDPMScheduler.from_config(checkpoint.scheduler).alphas_cumprod
+    try:
+        alphas_bar: Tensor = DDPMScheduler.from_config(checkpoint.scheduler).alphas_cumprod
+    except NotImplementedError as error:
+        raise UserError(f"The diffusion model's schedule is unknown ({first_line(error)}). {SUPPORTED}") from error
     return alphas_bar.clamp_min(1e-12)  # schedules that end at zero signal would divide by it

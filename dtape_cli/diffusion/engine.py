@@ -8,13 +8,12 @@ import torch
 
 from dtape_cli.datasets.names import CIFAR_SIZE
 from dtape_cli.datasets.pixels import Pixels
-from dtape_cli.devices import to_pixels, to_tensor
+from dtape_cli.devices import to_pixels, to_tensor, true_fp32
 from dtape_cli.diffusion.checkpoint import DiffusionCheckpoint
-from dtape_cli.diffusion.denoiser import Denoiser
 from dtape_cli.diffusion.noise import Noise
-from dtape_cli.diffusion.precision import prepare
+from dtape_cli.diffusion.precision import prepare, suits
 from dtape_cli.diffusion.samplers import FUNCTIONS
-from dtape_cli.diffusion.settings import Sampler
+from dtape_cli.diffusion.settings import Fast, Sampler
 from dtape_cli.errors import UserError, is_out_of_memory
 from dtape_cli.progress import log
 
@@ -47,27 +46,44 @@ class Engine:
     def __init__(
         self, checkpoint: DiffusionCheckpoint | None, device: torch.device, precision: str, engines: Path | None
     ) -> None:
-        self.device, self.precision = device, precision
-        self.denoiser: Denoiser | None = None
-        if checkpoint is not None:
-            self.denoiser, self.precision = prepare(checkpoint, device, precision, engines)
+        self.device, self._checkpoint = device, checkpoint
+        with true_fp32():
+            self._denoisers = prepare(checkpoint, device, precision, engines) if checkpoint else {}
+        self._coarsest = precision if precision in self._denoisers else "fp32"
+        self._precisions: dict[Sampler, str] = {Fast(): self._coarsest}  # `prepare` has tried that one
         self._compiled = False
         self._largest_batch = 2**31
 
+    def precision_for(self, sampler: Sampler) -> str:
+        """The reduced precision, where a trial shows that it suits this sampler."""
+        if self._checkpoint is None or self._coarsest == "fp32":
+            return "fp32"
+        if sampler not in self._precisions:
+            with true_fp32():
+                fits = suits(self._denoisers[self._coarsest], self._denoisers["fp32"], sampler, self._checkpoint.size)
+            if not fits:
+                log.info(f"In {self._coarsest} the sampler {sampler.label} strays from fp32: using fp32.")
+            self._precisions[sampler] = self._coarsest if fits else "fp32"
+        return self._precisions[sampler]
+
     def compile(self) -> None:
-        if self.denoiser is not None and not self._compiled:
+        if self._denoisers and not self._compiled:
             log.info("Compiling the UNet.")
-            self.denoiser.network = torch.compile(self.denoiser.network, dynamic=False)
+            for denoiser in self._denoisers.values():
+                denoiser.network = torch.compile(denoiser.network, dynamic=False)
             self._compiled = True
 
     @torch.no_grad()
     def _project_batch(self, sampler: Sampler, pixels: Pixels, keys: list[bytes], seed: int, padded: int) -> Pixels:
         rows = np.arange(max(len(pixels), padded)) % len(pixels)
         x = to_tensor(pixels[rows], self.device) * 2 - 1
-        projected = FUNCTIONS[sampler.name](self.denoiser, x, Noise([keys[row] for row in rows], seed, x), sampler)
+        noise = Noise([keys[row] for row in rows], seed, x)
+        precision = self.precision_for(sampler)
+        with true_fp32():
+            projected = FUNCTIONS[sampler.name](self._denoisers.get(precision), x, noise, sampler)
         if not projected.isfinite().all():
             raise UserError(
-                f"The sampler {sampler.label} gave NaN or infinite values in {self.precision}; that batch was not "
+                f"The sampler {sampler.label} gave NaN or infinite values in {precision}; that batch was not "
                 "stored. Try --precision fp32 or a smaller --guidance, and check the diffusion model's weights."
             )
         return to_pixels(projected[: len(pixels)] / 2 + 0.5)
@@ -77,7 +93,8 @@ class Engine:
     ) -> Iterator[Pixels]:
         """The projections in order, a batch at a time."""
         # Coarse precisions round differently for each batch shape, so they always get the same one.
-        is_coarse = self.precision in ("int8", "bf16") and self.device.type == "cpu" and not sampler.needs_gradient
+        is_coarse = self.precision_for(sampler) in ("int8", "bf16")
+        is_coarse &= self.device.type == "cpu" and not sampler.needs_gradient
         if batch_size is None or is_coarse:
             batch_size = default_batch_size(sampler, pixels.shape[1], self.device)
         done = 0

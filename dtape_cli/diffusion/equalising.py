@@ -19,14 +19,26 @@ SLOPE = 1.25  # amplitude falls about as frequency to this power, which would ot
 ORDINARY_VARIATION = 0.3  # of a band's log amplitude between pictures; this much is left alone
 MOST_GAIN = math.log(8)
 OUTLIERS, LEAST_RANGE = 0.005, 0.05
+ORDINARY_TINT = 0.1  # how far a channel's mean lies from grey
 
 
-def stretch(x: Tensor) -> Tensor:
-    """Make each image span [0, 1]."""
+def _middle_and_range(x: Tensor) -> tuple[Tensor, Tensor]:
     values = x.flatten(1)
     count = math.ceil(OUTLIERS * values.shape[1])
     low, high = (values.topk(count, largest=side).values[:, -1, None, None, None] for side in (False, True))
-    return ((x - (low + high) / 2) / (high - low).clamp_min(LEAST_RANGE) + 0.5).clamp(0, 1)
+    return (low + high) / 2, (high - low).clamp_min(LEAST_RANGE)
+
+
+def stretch(x: Tensor) -> Tensor:
+    """Make each image span [0, 1]. Its tint grows no further than an ordinary one, or it would swamp a faint image."""
+    colour = x.mean((2, 3), keepdim=True)
+    tint = colour - colour.mean(1, keepdim=True)
+    _, detail = _middle_and_range(x - tint)
+    most_gain = (ORDINARY_TINT / tint.abs().amax(1, keepdim=True)).clamp_min(1)
+    kept = (most_gain * detail).clamp_max(1)
+    x = x - (1 - kept) * tint
+    middle, extent = _middle_and_range(x)
+    return ((x - middle) / extent + 0.5).clamp(0, 1)
 
 
 @cache
@@ -61,7 +73,7 @@ def equalise(x: Tensor, may_cut: bool = True) -> Tensor:
     x = stretch(x)
     dct = dct_matrix(x.shape[-1], x.device)
     shares, _ = _band_tables(x.shape[-1], x.device)
-    shortfall = torch.tensor(TYPICAL_LEVELS).to(x.device, non_blocking=True) - band_levels(x)
+    shortfall = torch.tensor(TYPICAL_LEVELS, device=x.device) - band_levels(x)
     log_gains = F.softshrink(shortfall, ORDINARY_VARIATION).clamp(-MOST_GAIN if may_cut else 0, MOST_GAIN)
     gains = torch.einsum("nb,bhw->nhw", log_gains, shares).exp()[:, None]
     return stretch(dct.T @ (dct @ x @ dct.T * gains) @ dct)

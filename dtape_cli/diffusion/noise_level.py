@@ -1,6 +1,7 @@
 """Estimating how much noise an image already has."""
 
 import math
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -23,3 +24,21 @@ def grey_noise(x: Tensor) -> Tensor:
     """
     grey = x.sum(1, keepdim=True) / math.sqrt(3)
     return _rms(grey.diff(n=2, dim=2).diff(n=2, dim=3)) / 6
+
+
+class NoiseLevel(NamedTuple):
+    """Each image's sigma, along the grey axis and across colours. The first is never the smaller."""
+
+    grey: Tensor
+    colour: Tensor
+
+    @classmethod
+    def of(cls, x: Tensor) -> "NoiseLevel":
+        colour = colour_noise(x)
+        return cls(grey_noise(x).maximum(colour), colour)
+
+    def top_up(self, x: Tensor, sigma: Tensor, noise: Tensor) -> Tensor:
+        """Bring both to at least `sigma`: a denoiser knows only noise that is alike in every direction."""
+        along_grey = noise.mean(1, keepdim=True)
+        grey, colour = ((sigma**2 - present**2).clamp_min(0).sqrt() for present in self)
+        return x + grey * along_grey + colour * (noise - along_grey)

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +18,9 @@ from dtape_cli.devices import has_fast_bf16, has_fast_int8, to_tensor
 from dtape_cli.diffusion import int8, samplers
 from dtape_cli.diffusion.checkpoint import DiffusionCheckpoint
 from dtape_cli.diffusion.denoiser import Denoiser, UNetCall, load_schedule, load_unet
+from dtape_cli.diffusion.lowpass import lowpass
 from dtape_cli.diffusion.noise import Noise
-from dtape_cli.diffusion.settings import Fast, Sampler
+from dtape_cli.diffusion.settings import Fast, Iterative, Sampler
 from dtape_cli.digests import digest_of
 from dtape_cli.errors import UserError
 from dtape_cli.files import write_atomically
@@ -26,6 +28,8 @@ from dtape_cli.progress import log
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 LEAST_PSNR = 48.0  # dB from fp32: about one grey level, RMS
+MOST_GRADIENT_ERROR = 0.05
+TRIAL_STEPS = 4
 WORTH_PREPARING_FROM = 200  # images; preparing costs about 70 passes in fp32
 CALIBRATION_LEVELS = (0.1, 0.22, 0.5)
 ENGINE_VERSION = 1
@@ -54,22 +58,51 @@ def _trial_images(first: int, each: int, size: int) -> Tensor:
     return to_tensor(np.concatenate(pixels)) * 2 - 1
 
 
-def _project(model: Denoiser, x: Tensor, settings: Fast) -> Tensor:
-    return samplers.fast(model, x, Noise([bytes([row]) for row in range(len(x))], 0, x), settings)
+def _noise(x: Tensor) -> Noise:
+    return Noise([bytes([row]) for row in range(len(x))], 0, x)
+
+
+def _project(model: Denoiser, x: Tensor, settings: Sampler) -> Tensor:
+    return samplers.FUNCTIONS[settings.name](model, x, _noise(x), settings)
+
+
+def _psnr(one: Tensor, other: Tensor) -> float:
+    return float(10 * (4 / (one - other).square().mean()).log10())
+
+
+def _gradients(model: Denoiser, x0: Tensor, sampler: Iterative) -> Tensor:
+    """At the noisiest step, where x̂₀ magnifies the network's error most."""
+    sigma = samplers.schedule(model, sampler, x0.new_zeros(len(x0)))[0].sigma
+    noisy = x0 + sigma * _noise(x0)(0)
+    return samplers.guidance(model, noisy, sigma, lowpass(x0, sampler.scale), sampler.scale, "l2")[1]
+
+
+@torch.no_grad()
+def suits(reduced: Denoiser, exact: Denoiser, sampler: Sampler, size: int) -> bool:
+    """Whether this sampler, too, gives in the reduced precision what it gives in fp32."""
+    trial = _trial_images(first=20, each=1, size=size).to(exact.sigmas.device)
+    if isinstance(sampler, Iterative):
+        if sampler.needs_gradient:
+            expected = _gradients(exact, trial, sampler)
+            error = _gradients(reduced, trial, sampler) - expected
+            return bool(error.norm() <= MOST_GRADIENT_ERROR * expected.norm())
+        sampler = replace(sampler, steps=min(sampler.steps, TRIAL_STEPS))
+    return _psnr(_project(reduced, trial, sampler), _project(exact, trial, sampler)) >= LEAST_PSNR
 
 
 @torch.no_grad()
 def prepare(
     checkpoint: DiffusionCheckpoint, device: torch.device, precision: str, engines: Path | None
-) -> tuple[Denoiser, str]:
-    """The denoiser in that precision, or in fp32 if it strays; and the precision that it has."""
+) -> dict[str, Denoiser]:
+    """The denoiser in fp32; and in `precision`, unless `fast` strays in that."""
     exact, schedule = load_unet(checkpoint).to(device), load_schedule(checkpoint)
 
     def denoiser(network: UNetCall) -> Denoiser:
         return Denoiser(network, schedule, checkpoint.scheduler, device)
 
+    prepared = {"fp32": denoiser(exact)}
     if precision == "fp32":
-        return denoiser(exact), precision
+        return prepared
 
     # What fp32 gave is kept between runs: the int8 ranges, and the projections to check against.
     trial = _trial_images(first=20, each=2, size=checkpoint.size).to(device)
@@ -90,22 +123,21 @@ def prepare(
             int8.quantise(network, measured, torch.bfloat16 if has_fast_bf16(device) else torch.float32)
         else:
             network.to(DTYPES[precision])
-        error = (_project(denoiser(network), trial, Fast()).cpu() - measured["expected"]).square().mean()
-        return denoiser(network), float(10 * (4 / error).log10())
+        return denoiser(network), _psnr(_project(denoiser(network), trial, Fast()).cpu(), measured["expected"])
 
     if path is not None:
         with suppress(OSError, SafetensorError, KeyError, ValueError, RuntimeError):  # absent or damaged: measure anew
             reduced, psnr = reduce(safetensors.torch.load(path.read_bytes()))
             if psnr >= LEAST_PSNR:
-                return reduced, precision
+                return prepared | {precision: reduced}
     measured = measure()
     reduced, psnr = reduce(measured)
     if not psnr >= LEAST_PSNR:
         log.info(
             f"In {precision} this model is {psnr:.0f} dB from fp32, under the {LEAST_PSNR:.0f} needed: using fp32."
         )
-        return denoiser(exact), "fp32"
+        return prepared
     if path is not None:
         with suppress(OSError):  # only a saving of time
             write_atomically(path, safetensors.torch.save(measured))
-    return reduced, precision
+    return prepared | {precision: reduced}

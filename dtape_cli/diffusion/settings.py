@@ -21,7 +21,6 @@ RANGES = {
 @dataclass(frozen=True)
 class Sampler:
     name: ClassVar[str]
-    version: ClassVar[int] = 1
     needs_gradient: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -32,6 +31,10 @@ class Sampler:
                 raise UserError(f"--{field.name} {value} is out of range. Give a value from {low} to {high}.")
             if field.type is float:  # 1 and 1.0 must give one key
                 object.__setattr__(self, field.name, float(value))
+
+    @property
+    def version(self) -> int:
+        return 1
 
     @property
     def passes(self) -> int:
@@ -70,6 +73,10 @@ class Restore(Fast):
     name = "restore"
     level: float = 0.1
 
+    @property
+    def version(self) -> int:
+        return 2
+
 
 @dataclass(frozen=True)
 class Blur(Sampler):
@@ -95,6 +102,14 @@ class Iterative(Sampler):
     def passes(self) -> int:
         return self.steps
 
+    @property
+    def is_strided(self) -> bool:
+        return self.steps <= self.start
+
+    @property
+    def version(self) -> int:
+        return 2 if self.is_strided else 1
+
 
 @dataclass(frozen=True)
 class Ilvr(Iterative):
@@ -103,6 +118,10 @@ class Ilvr(Iterative):
     steps: int = 4
     scale: int = 4
     alpha: float = 0.9
+
+    @property
+    def version(self) -> int:
+        return 2
 
 
 @dataclass(frozen=True)
@@ -149,6 +168,8 @@ def make_sampler(name: str, **settings: Any) -> Sampler:
 def described_sampler(description: dict[str, Any]) -> Sampler | None:
     """The inverse of `describe`. None for a sampler, or a version of one, that this release does not compute."""
     kind = SAMPLERS.get(description["name"])
-    if kind is None or kind.version != description["version"]:
+    settings = {key: value for key, value in description.items() if key not in ("name", "version")}
+    if kind is None or settings.keys() - {field.name for field in fields(kind)}:
         return None
-    return kind(**{key: value for key, value in description.items() if key not in ("name", "version")})
+    sampler = kind(**settings)
+    return sampler if sampler.version == description["version"] else None
