@@ -42,7 +42,7 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def has_fast_int8(device: torch.device) -> bool:
-    return device.type == "cpu" and torch.cpu._is_vnni_supported()
+    return device.type == "cpu" and torch.cpu._is_avx2_supported()
 
 
 def true_fp32() -> AbstractContextManager[None]:

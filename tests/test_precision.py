@@ -18,7 +18,7 @@ from dtape_cli.diffusion.samplers import FUNCTIONS
 from dtape_cli.diffusion.settings import Fast, Paper, Restore
 
 CPU = torch.device("cpu")
-needs_int8 = pytest.mark.skipif(not has_fast_int8(CPU), reason="needs a CPU with AVX-512 VNNI")
+needs_int8 = pytest.mark.skipif(not has_fast_int8(CPU), reason="needs a CPU with AVX2")
 
 
 def test_rewritten_unet_is_the_same_function(real_ddpm, images):

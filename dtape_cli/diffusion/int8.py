@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from dtape_cli.diffusion.rewrites import SubpixelUpsample
 
 HEADROOM = 1.25  # for activations beyond those seen in calibration
+# Without VNNI, pairs of products are summed in 16 bits, which full weights would overflow.
+LARGEST_WEIGHT = 127 if torch.cpu._is_vnni_supported() else 63
 
 
 def _quantised_convolutions(unet: nn.Module) -> dict[str, nn.Conv2d]:
@@ -64,7 +66,7 @@ class Int8Conv(nn.Module):
         self.offset = torch.tensor(self.zero + 0.5, dtype=dtype)  # the cast to uint8 truncates
 
         weight = weight / (self.gain.float() * self.step)
-        self.weight_steps = weight.abs().amax((1, 2, 3)).clamp_min(1e-12) / 127
+        self.weight_steps = weight.abs().amax((1, 2, 3)).clamp_min(1e-12) / LARGEST_WEIGHT
         self.weight_zeros = torch.zeros(len(weight), dtype=torch.long)
         whole = (weight / self.weight_steps.view(-1, 1, 1, 1)).round().to(torch.int8).contiguous()
         self.geometry = ([1, 1], [1, 1], [1, 1], 1)  # stride, padding, dilation, groups

@@ -40,7 +40,7 @@ def choose_precision(requested: str | None, device: torch.device, sampler: Sampl
     if sampler.passes == 0:
         return "fp32"
     if requested == "int8" and (sampler.needs_gradient or not has_fast_int8(device)):
-        raise UserError("--precision int8 needs a CPU with AVX-512 VNNI and a sampler without gradients. Leave it out.")
+        raise UserError("--precision int8 needs a CPU with AVX2 and a sampler without gradients. Leave it out.")
     if requested is not None:
         return requested
     if device.type != "cpu":
