@@ -10,6 +10,7 @@ from benchmarks import baselines
 from benchmarks.timing import medians, print_row
 from dtape_cli.cache.keys import image_keys
 from dtape_cli.classifiers.classifier import Classifier
+from dtape_cli.classifiers.inspection import inspect
 from dtape_cli.classifiers.loading import load_classifier
 from dtape_cli.classifiers.wide_resnet import WideResNet
 from dtape_cli.datasets.base import Shift
@@ -84,7 +85,7 @@ def _adaptation_rows(options, name, model):
 
     def learner(method):
         choice = choose_method(method)
-        return Learner(model, choice, 200, 0, uses_bf16("auto", choice, options.device))
+        return Learner(model, choice, 200, 0, uses_bf16("auto", choice, model))
 
     for method in ("cotta", "dtape"):
         ours, plain, found = learner(method), getattr(baselines.MeanTeacher(model.net), method), {}
@@ -121,5 +122,5 @@ def adaptation(options):
 def wide_resnet(options):
     torch.manual_seed(0)
     model = Classifier(WideResNet()).to(options.device).requires_grad_(False)
-    model.inspect(32)
+    inspect(model, 32)
     _adaptation_rows(options, "WRN-28-10 (random weights)", model)

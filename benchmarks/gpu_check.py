@@ -34,8 +34,9 @@ def methods_agree(options):
     x, view = to_tensor(sample(100, "fog")), to_tensor(sample(100, "brightness"))
     for name in METHODS:
         choice, predicted = choose_method(name), []
-        for device, bf16 in ((CPU, False), (options.device, uses_bf16("auto", choice, options.device))):
-            learner = Learner(load_classifier(options.model, device=device).model, choice, len(x), 0, bf16)
+        for device, precision in ((CPU, "fp32"), (options.device, "auto")):
+            model = load_classifier(options.model, device=device).model
+            learner = Learner(model, choice, len(x), 0, uses_bf16(precision, choice, model))
             views = [view.to(device)] * len(choice.kind.projections)
             predicted.append(torch.cat([learner(x.to(device), views).argmax(1).cpu() for _ in range(3)]))
         agreement = float((predicted[0] == predicted[1]).float().mean())

@@ -1,6 +1,5 @@
 """The Python API: project a tensor; wrap a model, call it on batches, reset it. docs/python.md has examples."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -13,7 +12,12 @@ from torch import Tensor, nn
 
 from dtape_cli.cache.keys import image_keys
 from dtape_cli.cache.projector import Projector
-from dtape_cli.classifiers.classifier import Classifier
+from dtape_cli.classifiers.classifier import Classifier, unwrap
+from dtape_cli.classifiers.copying import frozen_copy
+from dtape_cli.classifiers.inspection import inspect
+from dtape_cli.classifiers.normalisation import require_normalisation
+from dtape_cli.classifiers.preprocessing import Preprocessing, stated_by
+from dtape_cli.datasets.names import CIFAR_SIZE
 from dtape_cli.datasets.pixels import Pixels
 from dtape_cli.devices import choose_device, to_pixels, to_tensor
 from dtape_cli.diffusion.checkpoint import obtain_checkpoint
@@ -51,7 +55,7 @@ class _Projections:
     precision: str | None
     device: str
     workdir: str | Path | None
-    earlier_images: int = 0  # small batches add up to a job that is worth a faster precision
+    is_stream: bool = False  # of unknown length, so worth a faster precision from its first image
 
     def __post_init__(self) -> None:
         self.precision = parse_precision(self.precision)
@@ -59,9 +63,8 @@ class _Projections:
     @cached_property
     def _projector(self) -> Projector:
         workspace = Workspace.at(Path(self.workdir or ""))
-        return Projector(
-            workspace.projections, workspace.engines, self.diffusion, self.seed, self.precision, self.device
-        )
+        place = (workspace.projections, workspace.engines)
+        return Projector(*place, self.diffusion, self.seed, self.precision, self.device, is_stream=self.is_stream)
 
     def _require_size(self, own: int, pixels: Pixels) -> None:
         if own != pixels.shape[1]:
@@ -70,7 +73,6 @@ class _Projections:
     def _through_cache(self, pixels: Pixels, sampler: Sampler) -> Pixels:
         if sampler.passes:
             self._require_size(self._projector.identity.size, pixels)
-        self._projector.earlier_images = self.earlier_images
         self._projector.ensure([sampler], lambda: [pixels])
         return self._projector.read(sampler, pixels)
 
@@ -80,13 +82,12 @@ class _Projections:
             checkpoint = obtain_checkpoint(self.diffusion)
             self._require_size(checkpoint.size, pixels)
             modified = checkpoint.weights.stat().st_mtime_ns
-        precision = choose_precision(self.precision, device, sampler, self.earlier_images + len(pixels))
+        precision = choose_precision(self.precision, device, sampler, None if self.is_stream else len(pixels))
         engine = _engine(self.diffusion if sampler.passes else None, modified, device, precision)
         return np.concatenate(list(engine.project(sampler, pixels, image_keys(pixels).tolist(), self.seed)))
 
     def __call__(self, images: Tensor, sampler: Sampler) -> Tensor:
         projected = (self._through_cache if self.workdir else self._in_memory)(to_pixels(images), sampler)
-        self.earlier_images += len(images)
         return to_tensor(projected, images.device)
 
 
@@ -117,9 +118,9 @@ class Adapter:
         model: nn.Module,
         method: str | type[Method] = "dtape-plus",
         *,
-        size: int = 32,
-        mean: Sequence[float] = (0,),
-        std: Sequence[float] = (1,),
+        size: int | None = None,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
         sampler: str | Sampler | None = None,
         diffusion: str | Path = DEFAULT_DIFFUSION,
         seed: int = 0,
@@ -130,13 +131,20 @@ class Adapter:
         **options: Any,
     ) -> None:
         choice, chosen_device = choose_method(method, options), choose_device(device)
-        source = Classifier(copy.deepcopy(model).float(), mean, std).to(chosen_device).requires_grad_(False)
-        source.inspect(size)
-        self._size, self._samplers = size, list(choice.kind.projections)
-        if sampler and self._samplers:
+        net = frozen_copy(unwrap(model)).float()
+        given = {key: value for key, value in (("size", size), ("mean", mean), ("std", std)) if value is not None}
+        is_wrapped = isinstance(net, Classifier)  # as `load_classifier` gives it, with its normalisation inside
+        preprocessing = Preprocessing.of({"size": CIFAR_SIZE} | stated_by(net) | given)
+        source = Classifier(net, preprocessing.mean, preprocessing.std).to(chosen_device)
+        inspect(source, preprocessing.size)
+        self._size, self._samplers = preprocessing.size, list(choice.kind.projections)
+        self._is_normalisation_checked = is_wrapped or mean is not None or std is not None
+        if sampler and not self._samplers:
+            raise UserError(f"The method {choice.name} uses no projections. Leave out `sampler`.")
+        if sampler:
             self._samplers = [make_sampler(sampler) if isinstance(sampler, str) else sampler]
-        self._project = _Projections(str(diffusion), projection_seed, precision, device, workdir)
-        self._learner = Learner(source, choice, None, seed, uses_bf16("auto", choice, chosen_device))
+        self._project = _Projections(str(diffusion), projection_seed, precision, device, workdir, is_stream=True)
+        self._learner = Learner(source, choice, None, seed, uses_bf16("auto", choice, source))
 
     @torch.inference_mode(False)
     def __call__(self, images: Tensor) -> Tensor:
@@ -147,13 +155,22 @@ class Adapter:
                 f"The images have {images.shape[2]} pixels a side. Resize them, or pass size={images.shape[2]}."
             )
         x = images.detach().to(self._learner.device, torch.float32, copy=True)
+        if not self._is_normalisation_checked:
+            require_normalisation(self._learner.source, x, naming="mean=[{mean}], std=[{std}]")
+            self._is_normalisation_checked = True
         return self._learner(x, [self._project(x, sampler) for sampler in self._samplers]).to(images.device)
 
     @torch.inference_mode(False)
     def reset(self) -> None:
         """Forget all that was learned."""
         self._learner.health = Health(self._learner.source.classes)
+        self._learner.batch_size = None
         self._learner.reset()
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """For how many images of the last batch `dtape-plus` used each of its parts."""
+        return dict(self._learner.method.parts)
 
     @property
     def health(self) -> Health:

@@ -1,7 +1,8 @@
 """Errors that the user can mend."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -30,6 +31,23 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(".") if lines else type(error).__name__
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
+@contextmanager
+def explained(what: str, mend: str) -> Iterator[None]:
+    """Turn a failure in the user's own code into one message."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise UserError(f"{what} ({describe(error)}). {mend}") from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -2,30 +2,46 @@
 
 import hashlib
 import os
+import re
+import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from dtape_cli.digests import file_digest
 from dtape_cli.errors import UserError
 
-PARTIAL = ".partial"
+PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
+
+
+def _take_name(temporary: Path, path: Path) -> None:
+    """Only if it is free: another run may have taken it since this one checked."""
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        beside = temporary.rename(path.with_stem(f"{path.stem}-{temporary.name[1:9]}"))
+        raise UserError(f"{path} appeared during this run, and was left as it is. Wrote {beside}.") from None
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Write under a temporary name, flush to the disk, then rename."""
+def atomic_file(path: Path, overwrite: bool = True) -> Iterator[BinaryIO]:
+    """Write under a temporary name, flush to the disk, then rename. A replaced file keeps its permissions."""
     path = path.resolve()  # write through a link, in place of replacing it
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with temporary.open("wb") as file:
+            with suppress(OSError):  # a new file, or a disk without permissions
+                shutil.copymode(path, temporary)
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if not overwrite:
+            _take_name(temporary, path)
         temporary.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
@@ -34,8 +50,8 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
             temporary.unlink()
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    with atomic_file(path) as file:
+def write_atomically(path: Path, content: bytes, overwrite: bool = True) -> None:
+    with atomic_file(path, overwrite) as file:
         file.write(content)
 
 
@@ -51,25 +67,46 @@ def require_writable(folder: Path) -> None:
         ) from error
 
 
-@contextmanager
-def claimed_file(path: Path, content: bytes, claims: Path) -> Iterator[None]:
-    """Write a file that stays dtape's to replace until the block ends, so a kill inside it does not block the rerun."""
-    claim = claims / f"{hashlib.sha256(content).hexdigest()}.claim"
-    write_atomically(claim, b"")
-    write_atomically(path, content)
-    yield
-    claim.unlink(missing_ok=True)
+def partial_files(folder: Path) -> list[Path]:
+    return [path for path in folder.glob(".*") if PARTIAL.fullmatch(path.name)]
 
 
 def remove_partial_files(folder: Path) -> None:
     """What a kill left. Only for folders with one writer."""
-    for path in folder.glob(f".*{PARTIAL}"):
+    for path in partial_files(folder):
         path.unlink(missing_ok=True)
 
 
-def require_new_file(path: Path, force: bool, claims: Path | None = None) -> None:
-    if path.exists() and not path.is_file():
-        raise UserError(f"{path} is not a regular file. Give a file name.")
-    if path.exists() and not force and not (claims and (claims / f"{file_digest(path)}.claim").exists()):
-        raise UserError(f"{path} exists. Choose another name, or add --force to overwrite it.")
-    require_writable(path.parent)
+def require_outside(path: Path, inputs: Iterable[Path], mend: str = "Choose a place outside it.") -> None:
+    """dtape writes nothing over what it reads, nor inside it."""
+    places = [place for place in (path.resolve(), *path.resolve().parents) if place.exists()]
+    for given in inputs:
+        if given.exists() and any(map(given.samefile, places)):
+            raise UserError(f"Writing {path} would change {given}, which is your input. {mend}")
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file that the user asked for: checked before the work, and again as it is written."""
+
+    path: Path
+    overwrite: bool
+
+    @classmethod
+    def checked(cls, path: Path, force: bool, claims: Path | None = None) -> "Output":
+        if path.exists() and not path.is_file():
+            raise UserError(f"{path} is not a regular file. Give a file name.")
+        is_claimed = claims is not None and path.exists() and (claims / f"{file_digest(path)}.claim").exists()
+        if path.exists() and not force and not is_claimed:
+            raise UserError(f"{path} exists. Choose another name, or add --force to overwrite it.")
+        require_writable(path.parent)
+        return cls(path, force or is_claimed)
+
+    @contextmanager
+    def claimed(self, content: bytes, claims: Path) -> Iterator[None]:
+        """Write it. It stays dtape's to replace until the block ends, so a kill inside does not block the rerun."""
+        claim = claims / f"{hashlib.sha256(content).hexdigest()}.claim"
+        write_atomically(claim, b"")
+        write_atomically(self.path, content, self.overwrite)
+        yield
+        claim.unlink(missing_ok=True)

@@ -18,24 +18,33 @@ from dtape_cli.user_code import is_file_spec
 KEYS: dict[str, Any] = {
     "data": str, "clean": Path, "classes": Path, "limit": int,
     "model": str, "weights": Path, "size": int, "mean": list, "std": list,
+    "crop": float, "interpolation": str, "bit_depth": int,
     "method": str, "batch_size": int, "seed": int,
     "sampler": str, "diffusion": str, "projection_seed": int, "precision": str,
     "device": str, "cache": Path,
 }  # fmt: skip
-EXPECTED = {str: "text in quotes", Path: "a path in quotes", int: "a whole number", list: "a list of numbers"}
+EXPECTED = {
+    str: "text in quotes",
+    Path: "a path in quotes",
+    int: "a whole number",
+    float: "a number with a decimal point",
+    list: "a list of numbers",
+}
 WINDOWS_MEND = "Write Windows paths in single quotes or with forward slashes."
 
 
 @dataclass
 class Workspace:
     root: Path
+    is_chosen: bool = True  # by the user, and not just found as ./data
 
     @classmethod
     def at(cls, workdir: Path | None) -> "Workspace":
-        root = Path(workdir or os.environ.get("DTAPE_WORKDIR") or "data").expanduser().absolute()
+        chosen = workdir or os.environ.get("DTAPE_WORKDIR")
+        root = Path(chosen or "data").expanduser().absolute()
         if root.exists() and not root.is_dir():
             raise UserError(f"The workspace {root} is not a folder. Choose another with --workdir.")
-        return cls(root)
+        return cls(root, bool(chosen))
 
     @property
     def projections(self) -> Path:
@@ -88,6 +97,8 @@ class Workspace:
             raise UserError(f"In {self.config}, '{key}' is {value!r}. Make it {EXPECTED[kind]}.")
         if kind is list:
             return ",".join(map(str, value))
+        if kind is float:
+            return value
         if isinstance(value, int):
             if value < (least := 0 if key.endswith("seed") else 1):
                 raise UserError(f"In {self.config}, '{key}' is {value}. Make it {least} or more.")
@@ -105,6 +116,14 @@ class Workspace:
             return path
         is_path = (key == "data" and value != EMBEDDED) or is_file_spec(value) or (key == "diffusion" and path.exists())
         return str(path) if is_path else value
+
+    def require_trusted(self, key: str) -> None:
+        """./data is also where people unpack other people's files, so a dtape.toml there may run nothing unasked."""
+        if not self.is_chosen and is_file_spec(self.defaults[key]):
+            raise UserError(
+                f"{self.config} names Python code as '{key}', and dtape did not run it. If you trust that file, "
+                f"choose its workspace: add --workdir {self.root}, or set DTAPE_WORKDIR."
+            )
 
     def set_default(self, key: str, value: str) -> None:
         """Keeps the file's other keys, and its comments."""

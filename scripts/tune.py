@@ -55,7 +55,7 @@ def main() -> None:
         )
         projector.ensure(samplers, lambda: [pixels])
         inputs = [pixels, *(projector.read(sampler, pixels) for sampler in samplers)]
-        learner = Learner(model, choice, args.batch_size, 0, uses_bf16("auto", choice, device))
+        learner = Learner(model, choice, args.batch_size, 0, uses_bf16("auto", choice, model))
         predicted = torch.zeros(args.rounds * len(pixels), dtype=torch.long)
         for block in stream.blocks:
             for positions in stream.batches(block, len(labels), labels):

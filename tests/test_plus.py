@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from dtape_cli.methods.spectrum import matched, mean_levels, spectrum
 from torch import nn
 
 from dtape_cli.api import Adapter
@@ -9,7 +10,6 @@ from dtape_cli.classifiers.statistics import BlendRecent
 from dtape_cli.datasets.corruptions import corrupt
 from dtape_cli.devices import to_tensor
 from dtape_cli.diffusion.equalising import TYPICAL_LEVELS, band_levels, equalise, stretch
-from dtape_cli.methods.spectrum import matched, mean_levels, spectrum
 
 
 def error(adapter, x, labels, batch_size):

@@ -90,15 +90,17 @@ class Measurement:
     projector: Projector
     classifier: LoadedClassifier | None  # None measures on pixels
     seed: int
+    keeps_gallery: bool
 
     def _clean_pixels(self) -> Pixels:
         """The same pictures where the counts say that they are; otherwise as many others."""
         if self.clean.corruptions:
             raise UserError(f"{self.clean.name} is a corrupted benchmark. Give --clean plain, clean images.")
         if self.clean.count == self.dataset.source.count:
-            return self.clean.read(Shift(), self.dataset.rows, self.dataset.size)
+            return self.clean.read(Shift(), self.dataset.rows, self.dataset.size, self.dataset.framing)
         log.info("The clean set has another number of images, so they are taken for other pictures.")
-        return Dataset(self.clean, self.dataset.size, len(self.dataset.rows)).pixels(Shift())
+        others = Dataset(self.clean, self.dataset.size, len(self.dataset.rows), framing=self.dataset.framing)
+        return others.pixels(Shift())
 
     @cached_property
     def recipe(self) -> Record:
@@ -142,7 +144,8 @@ class Measurement:
                 rows.append(shift._asdict() | found)
                 progress.advance(len(clean))
         record = record | {"result": {"on": on, "rows": rows}}
-        gallery = collect_gallery(self.dataset, self.shifts, self.sampler, self.projector, self.clean)
-        record["gallery"] = write_gallery(runs, record, gallery)
+        if self.keeps_gallery:
+            gallery = collect_gallery(self.dataset, self.shifts, self.sampler, self.projector, self.clean)
+            record["gallery"] = write_gallery(runs, record, gallery)
         device = self.classifier.model.mean.device if self.classifier else torch.device("cpu")
         return record | {"path": str(write_record(runs, record, describe_device(device)))}

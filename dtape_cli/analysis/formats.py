@@ -62,6 +62,8 @@ def grid(table: Table) -> list[list[Entry]]:
 
 def notes(table: Table) -> str:
     found = [table.subject]
+    if any(len(row.records) > 1 and row.cells["mean"].spread is None for row in table.rows):
+        found.append("A row without ± came out alike for every seed; --shuffle lets the seed vary the order.")
     if any(row.paper and row.paper.comparable for row in table.rows):
         found.append(
             "Unmarked figures under 'paper' are comparable: data, model, sampler and protocol are the paper's."
@@ -150,7 +152,12 @@ def as_csv(tables: list[Table]) -> str:
     for table in tables:
         for row in table.rows:
             stream, classifier = table.record["stream"], table.record["classifier"] or {}
-            line = {"method": row.method, "sampler": row.sampler, "table": table.title, "data": stream["data"]}
+            line: dict[str, Any] = {
+                "method": row.method,
+                "sampler": row.sampler,
+                "table": table.title,
+                "data": table.data,
+            }
             line |= {"images": stream["count"], "classifier": classifier.get("name"), "seeds": len(row.records)}
             line |= {"seconds": row.seconds, "paper": row.paper and row.paper.mean}
             line |= {"paper_comparable": row.paper and row.paper.comparable}
@@ -175,7 +182,7 @@ def as_json(tables: list[Table]) -> dict[str, Any]:
             {
                 "kind": table.record["kind"],
                 "title": table.title,
-                "stream": table.record["stream"],
+                "stream": table.record["stream"] | {"data": table.data},
                 "classifier": table.record["classifier"],
                 "rows": [
                     {

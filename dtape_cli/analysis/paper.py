@@ -1,8 +1,10 @@
 """The figures that the D-TAPE paper reports (arXiv 2311.18071), and when ours can be set against them."""
 
+from pathlib import PureWindowsPath
 from statistics import fmean
 from typing import NamedTuple
 
+from dtape_cli.assets import SAMPLE_NAME
 from dtape_cli.datasets.names import CORRUPTIONS
 from dtape_cli.diffusion.settings import DEFAULT_DIFFUSION
 from dtape_cli.experiment.records import Record
@@ -70,13 +72,18 @@ def _is_the_papers_set_up(record: Record, corruptions: list[str]) -> bool:
     )
 
 
+def _is_cifar10(stream: Record) -> bool:
+    """The benchmark, a part of it under its name, or the sample that imitates it."""
+    return bool(stream.get("official")) or PureWindowsPath(stream["data"]).name in ("CIFAR-10-C", SAMPLE_NAME)
+
+
 def paper_figure(record: Record, row: str) -> PaperFigure | None:
     """The paper's mean over the same corruptions, for a method's label or a side of the A-distance."""
     stream = record["stream"]
     corruptions = list(dict.fromkeys(name for name, _ in stream["shifts"]))
     is_hardest = all(severity == 5 for _, severity in stream["shifts"])
     is_complete = set(corruptions) == set(CORRUPTIONS)
-    if not set(corruptions) <= set(CORRUPTIONS):
+    if not set(corruptions) <= set(CORRUPTIONS) or not _is_cifar10(stream):
         return None
     if record["kind"] == "adistance":  # the paper does not say how it measured these
         return PaperFigure(fmean(A_DISTANCE[row][name] for name in corruptions), False) if is_hardest else None

@@ -65,11 +65,14 @@ class Table:
         return bool(self.record["kind"] == "adistance")
 
     @property
-    def subject(self) -> str:
+    def data(self) -> str:
         """Without folders, whichever slash they were written with: tables get published."""
+        return PureWindowsPath(self.record["stream"]["data"]).name
+
+    @property
+    def subject(self) -> str:
         stream, classifier = self.record["stream"], self.record["classifier"]
-        data = PureWindowsPath(stream["data"]).name
-        parts = [f"Data: {data} [{stream['digest'][:6]}], {stream['count']:,} images a segment."]
+        parts = [f"Data: {self.data} [{stream['digest'][:6]}], {stream['count']:,} images a segment."]
         return " ".join(
             parts + ([f"Classifier: {classifier['name']} [{classifier['digest'][:6]}]."] if classifier else [])
         )
@@ -133,14 +136,17 @@ def _cell(values: list[float | None]) -> Cell:
 
 
 def _tell_apart(rows: list[Row]) -> None:
-    """Unlike runs can have like labels: another precision, an edited file, or new weights under an old name."""
+    """Unlike runs can have like labels: another precision or version, an edited file, new weights under an old name."""
     alike = defaultdict(list)
     for row in rows:
         alike[row.method, row.sampler].append(row)
     for twins in (twins for twins in alike.values() if len(twins) > 1):
         precisions = [row.records[0]["method"].get("precision") for row in twins]
-        for row, precision in zip(twins, precisions, strict=True):
-            row.method += f" [{precision if precisions.count(precision) == 1 else row_key(row.records[0])[:6]}]"
+        versions = [f"version {row.records[0]['method'].get('version', 1)}" for row in twins]
+        keys = [row_key(row.records[0])[:6] for row in twins]
+        marks = next(marks for marks in (precisions, versions, keys) if len(set(marks)) == len(twins))
+        for row, mark in zip(twins, marks, strict=True):
+            row.method += f" [{mark}]"
 
 
 def _mark_best(rows: list[Row]) -> None:
@@ -193,6 +199,8 @@ def build_tables(records: Iterable[Record]) -> list[Table]:
 
 def _pool(seeds: list[Row]) -> Row:
     first = seeds[0]
-    cells = {column: _cell([row.cells[column].mean for row in seeds]) for column in first.cells}
+    # Seeds that changed nothing are one run repeated, and a spread of zero would claim a certainty that it lacks.
+    distinct = seeds if any(row.cells != first.cells for row in seeds) else [first]
+    cells = {column: _cell([row.cells[column].mean for row in distinct]) for column in first.cells}
     seconds = _mean(row.seconds for row in seeds)
     return Row(first.method, first.sampler, cells, seconds, first.paper, [row.records[0] for row in seeds])

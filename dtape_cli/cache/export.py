@@ -28,7 +28,8 @@ def export_pictures(
             for row, image in zip(dataset.rows, projector.read(sampler, dataset.pixels(shift)), strict=True):
                 path = place / f"{files[row] if files else format(row, '05d')}.png"
                 path.parent.mkdir(parents=True, exist_ok=True)
-                Image.fromarray(image).save(path)
+                with path.open("wb" if force else "xb") as file:
+                    Image.fromarray(image).save(file, "PNG")
                 progress.advance(1)
 
 

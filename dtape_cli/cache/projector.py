@@ -63,7 +63,7 @@ class Projector:
     part: Part = field(default_factory=Part)
     verify: bool = False
     may_project: bool = True
-    earlier_images: int = 0  # of a stream that arrives a batch at a time
+    is_stream: bool = False  # images arrive a batch at a time, and their number is unknown
     confirm_long_job: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
@@ -109,7 +109,7 @@ class Projector:
             mine, everyones = mine + int(self.part.owns(keys).sum()), everyones + len(keys)
             for sampler in missing:
                 missing[sampler] += len(self._missing_rows(sampler, keys))
-        self._stream_images = self.earlier_images + everyones
+        self._stream_images = everyones
         return mine, missing, size
 
     def estimate_seconds(self, missing: dict[Sampler, int], size: int) -> float:
@@ -165,7 +165,8 @@ class Projector:
         from dtape_cli.devices import choose_device
         from dtape_cli.diffusion.precision import choose_precision
 
-        return choose_precision(self.precision, choose_device(self.device), sampler, self._stream_images)
+        images = None if self.is_stream else self._stream_images
+        return choose_precision(self.precision, choose_device(self.device), sampler, images)
 
     def _engine_for(self, sampler: Sampler, count: int) -> "Engine":
         from dtape_cli.devices import choose_device

@@ -1,8 +1,11 @@
 """One immutable HDF5 file of projections. docs/formats.md describes it."""
 
+import errno
 import hashlib
 import io
 import json
+import re
+import time
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -23,6 +26,9 @@ from dtape_cli.progress import log
 
 FORMAT_VERSION = 1
 DAMAGED = ".damaged"
+OWN_NAME = re.compile(r"[a-z]+-[0-9a-f]{16}-[0-9a-f]{16}")  # any other file in the folder is the user's
+COPYING_SECONDS = 600  # a short file that was written more recently may still be arriving
+SUPERBLOCK_BYTES = 96
 TEXT_ATTRIBUTES = ("settings", "precision", "diffusion")
 
 
@@ -72,10 +78,15 @@ def write_shard(folder: Path, recipe: Recipe, precision: str, diffusion: str, ke
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        # Through a file of our own: by name, HDF5 would clash with a handle that this process already has.
+        with path.open("rb") as raw, h5py.File(raw, "r") as file:
             yield file
-    except (OSError, KeyError, ValueError, TypeError, RuntimeError, IndexError) as error:
-        if isinstance(error, OSError) and error.errno:  # the system's refusal says nothing about the content
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError, IndexError, OverflowError) as error:
+        if isinstance(error, OSError) and error.errno not in (
+            None,
+            0,
+            errno.EINVAL,
+        ):  # the system's refusal says nothing about the content
             raise OSError(error.errno, "Cannot read this shard", str(path)) from error
         raise DamagedShardError(path, first_line(error)) from error
 
@@ -104,8 +115,12 @@ def read_images(shard: Shard, rows: Rows | None = None) -> Pixels:
 
 def set_aside(damage: DamagedShardError) -> None:
     """Name a damaged shard, and rename it so that no later run meets it."""
-    log.warning(f"{damage}. It will not be used.")
     with suppress(OSError):  # a read-only cache, or another process came first
+        is_short = "truncated" in str(damage) or damage.path.stat().st_size < SUPERBLOCK_BYTES
+        if is_short and time.time() - damage.path.stat().st_mtime < COPYING_SECONDS:
+            log.warning(f"The shard {damage.path} is incomplete, and may still be being copied. It is not used.")
+            return
+        log.warning(f"{damage}. It will not be used.")
         damage.path.rename(damage.path.with_suffix(DAMAGED))
 
 
@@ -123,5 +138,5 @@ def readable_shards(paths: list[Path], check_images: bool = False) -> Iterator[S
             yield shard
 
 
-def shard_paths(folder: Path, prefix: str = "") -> list[Path]:
-    return sorted(path for path in folder.glob(f"{prefix}*.h5") if not path.name.startswith("."))
+def shard_paths(folder: Path, prefix: str = "", suffix: str = ".h5") -> list[Path]:
+    return sorted(path for path in folder.glob(f"{prefix}*{suffix}") if OWN_NAME.fullmatch(path.stem))

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,18 @@ from typing import Any
 import numpy as np
 
 from dtape_cli.cache.keys import recipe_name
-from dtape_cli.cache.shards import DAMAGED, Shard, readable_shards, shard_paths
+from dtape_cli.cache.shards import (
+    DAMAGED,
+    DamagedShardError,
+    Shard,
+    read_images,
+    read_shard,
+    readable_shards,
+    shard_paths,
+)
 from dtape_cli.diffusion.settings import PRECISIONS, Sampler, described_sampler
 from dtape_cli.errors import require_choice
-from dtape_cli.files import PARTIAL
+from dtape_cli.files import partial_files
 
 ABANDONED_AFTER_SECONDS = 3600  # a younger temporary file may have a writer
 
@@ -64,8 +73,17 @@ def _superseded(shards: list[Shard]) -> list[Path]:
     return found
 
 
+def _take_back_sound_shards(folder: Path) -> None:
+    """A shard that was set aside while it was being copied is sound by now, and gets its name back."""
+    for path in shard_paths(folder, suffix=DAMAGED):
+        with suppress(DamagedShardError):
+            read_images(read_shard(path))
+            path.rename(path.with_suffix(".h5"))
+
+
 def plan_pruning(folder: Path, checkpoints: Path, selected: list[str], everything: bool) -> list[Removal]:
     """Leftovers always; and the recipes that `selected` names, or those of a sampler that it names."""
+    _take_back_sound_shards(folder)
     reasons: dict[Path, str] = {}
     recipes = shards_by_recipe(folder)
     for name in selected:
@@ -77,8 +95,8 @@ def plan_pruning(folder: Path, checkpoints: Path, selected: list[str], everythin
             reasons |= dict.fromkeys((shard.path for shard in shards), "selected")
         else:
             reasons |= dict.fromkeys(_superseded(shards), "superseded")
-    reasons |= dict.fromkeys(folder.glob(f"*{DAMAGED}"), "damaged")
-    for path in (*folder.glob(f".*{PARTIAL}"), *checkpoints.glob(f".*{PARTIAL}")):
+    reasons |= dict.fromkeys(shard_paths(folder, suffix=DAMAGED), "damaged")
+    for path in (*partial_files(folder), *partial_files(checkpoints)):
         if time.time() - path.stat().st_mtime > ABANDONED_AFTER_SECONDS:
             reasons[path] = "abandoned"
     return [Removal(path, reason, path.stat().st_size) for path, reason in reasons.items()]

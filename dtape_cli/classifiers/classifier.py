@@ -1,12 +1,38 @@
 """The one form in which methods see a model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dtape_cli.datasets.pixels import LUMA
 from dtape_cli.errors import UserError, first_line, is_out_of_memory
+
+
+def unwrap(net: nn.Module) -> nn.Module:
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in net.modules()):
+        raise UserError("The classifier is TorchScript, whose layers cannot be adapted. Give the original nn.Module.")
+    while isinstance(net, nn.DataParallel) or hasattr(net, "_orig_mod"):  # the second is torch.compile's wrapper
+        net = next(net.children())
+    return net
+
+
+def _logits_in(output: Any, count: int) -> Tensor:
+    if isinstance(output, Mapping):
+        output = output.get("logits", output)
+    logits = getattr(output, "logits", output)
+    if not isinstance(logits, Tensor):
+        found = f"a {type(logits).__name__}"
+    elif logits.ndim < 2 or logits.shape[1] < 2 or logits.shape[0] != count or logits[0].numel() != logits.shape[1]:
+        found = f"shape {tuple(logits.shape)} for {count} images"
+    else:
+        return logits.flatten(1)
+    raise UserError(
+        f"The classifier returns {found}. Make it return logits of shape (N, classes), or an object with `.logits`; "
+        "a single logit z becomes two as (0, z)."
+    )
 
 
 class Classifier(nn.Module):
@@ -17,76 +43,64 @@ class Classifier(nn.Module):
 
     def __init__(self, net: nn.Module, mean: Sequence[float] = (0,), std: Sequence[float] = (1,)) -> None:
         super().__init__()
-        if any(isinstance(layer, torch.jit.ScriptModule) for layer in net.modules()):
-            raise UserError(
-                "The classifier is TorchScript, whose layers cannot be adapted. Give the original nn.Module."
-            )
-        while isinstance(net, nn.DataParallel) or hasattr(net, "_orig_mod"):  # the second is torch.compile's wrapper
-            net = next(net.children())
-        self.net = net.eval()
-        self.normalises = any(mean) or any(value != 1 for value in std)
-        for name, values in (("mean", mean), ("std", std)):
-            self.register_buffer(name, torch.tensor(values, dtype=torch.float32).view(-1, 1, 1), persistent=False)
-        self.layout = torch.contiguous_format
+        self.net = unwrap(net)
+        self.net.eval()
+        for name in ("mean", "std"):
+            self.register_buffer(name, torch.empty(0), persistent=False)
+        self.normalise_by(mean, std)
         self.use_bf16 = False
+        # What `inspect` finds out.
         self.classes = 0
-        self._head: str | None = None
+        self.head: str | None = None
+        self.layout = torch.contiguous_format
+        self.is_grey = False
+        self.takes_one_image = True  # not if it squeezes the batch away
+        self.takes_bf16 = True
+        self.has_gradients = True
+        self.needs_input_gradient = False  # reentrant checkpointing gives its layers no gradient without one
+        self.stray_layer: str | None = None  # one that runs, but is no part of the module
+
+    def normalise_by(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        self.normalises = any(mean) or any(value != 1 for value in std)
+        self.mean = self.mean.new_tensor(mean).view(-1, 1, 1)
+        self.std = self.std.new_tensor(std).view(-1, 1, 1)
+
+    def _prepare(self, x: Tensor) -> Tensor:
+        mean, std = self.mean, self.std
+        if self.is_grey:
+            x = LUMA[0] * x[:, :1] + LUMA[1] * x[:, 1:2] + LUMA[2] * x[:, 2:]
+            mean, std = mean.mean(), std.mean()
+        if self.normalises:
+            x = (x - mean) / std
+        if len(x) == 1 and not self.takes_one_image:
+            x = x.repeat(2, 1, 1, 1)
+        if self.needs_input_gradient and torch.is_grad_enabled() and not x.requires_grad:
+            x = x.detach().requires_grad_(any(weights.requires_grad for weights in self.parameters()))
+        return x.clone(memory_format=self.layout)  # some networks change their input in place
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.normalises:
-            x = (x - self.mean) / self.std
-        x = x.contiguous(memory_format=self.layout)
-        with torch.autocast(x.device.type, torch.bfloat16) if self.use_bf16 else nullcontext():
-            logits: Tensor = self.net(x)
-        return logits.float() if self.use_bf16 else logits
-
-    def features_and_logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The features are the input of the last nn.Linear that runs."""
-        if self._head is None:
-            raise UserError("This needs the classifier's features, the input of its last nn.Linear, and it has none.")
-        inputs: list[Tensor] = []
-        with self.net.get_submodule(self._head).register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
-            logits = self(x)
-        return inputs[-1].flatten(1).float(), logits
-
-    @torch.no_grad()
-    def inspect(self, size: int) -> None:
-        """Try the model on a few images: check its outputs, find its head, and pick the faster memory layout."""
-        trial = torch.rand(3, 3, size, size, generator=torch.Generator().manual_seed(0)).to(self.mean.device)
-        hooks = [
-            layer.register_forward_pre_hook(lambda *_, name=name: setattr(self, "_head", name))
-            for name, layer in self.net.named_modules()
-            if isinstance(layer, nn.Linear)
-        ]
+        prepared = self._prepare(x)
         try:
-            logits = self(trial)
+            with torch.autocast(x.device.type, torch.bfloat16) if self.use_bf16 else nullcontext():
+                output = self.net(prepared)
         except Exception as error:  # the user's own code
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or isinstance(error, UserError):
                 raise
             raise UserError(
-                f"The classifier fails on a batch of shape {tuple(trial.shape)} ({first_line(error)}). "
-                "It must take RGB, NCHW; --size sets the side."
+                f"The classifier fails on a batch of shape {tuple(prepared.shape)} ({first_line(error)}). "
+                "It must take any number of images, NCHW; --size sets their side."
             ) from error
-        finally:
-            for hook in hooks:
-                hook.remove()
-        if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(trial) or logits.shape[1] < 2:
-            found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-            raise UserError(f"The classifier returns {found}. Make it return one tensor of logits, (N, classes).")
-        if not logits.isfinite().all():
-            raise UserError("The classifier returns NaN or infinite values. Check its weights.")
-        if (logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-4).all():
-            raise UserError("The classifier returns probabilities, and dtape needs logits. Remove its final softmax.")
-        self.classes = logits.shape[1]
+        return _logits_in(output, len(prepared))[: len(x)].to(x.dtype)
 
-        try:
-            self._set_layout(torch.channels_last if trial.device.type != "mps" else torch.contiguous_format)
-            self(trial)
-        except RuntimeError:  # .view() on a feature map needs the default layout
-            self._set_layout(torch.contiguous_format)
-
-    def _set_layout(self, layout: torch.memory_format) -> None:
-        self.layout = layout
-        for layer in self.net.modules():
-            if isinstance(layer, nn.Conv2d):
-                layer.weight.data = layer.weight.data.clone(memory_format=layout)
+    def features_and_logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The features are the input of the head: the last linear or convolutional layer with one output a class."""
+        if self.head is None:
+            raise UserError(
+                "This needs the classifier's features, and it has no nn.Linear or nn.Conv2d with one output a class."
+            )
+        head = self.net.get_submodule(self.head)
+        inputs: list[Tensor] = []
+        with head.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
+            logits = self(x)
+        features = inputs[-1].mean((2, 3)) if isinstance(head, nn.Conv2d) else inputs[-1].flatten(1)
+        return features[: len(x)].float(), logits

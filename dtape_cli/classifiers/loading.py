@@ -1,8 +1,10 @@
 """From a --model spec to a checked classifier."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +12,24 @@ import torch
 from torch import nn
 
 from dtape_cli import assets
-from dtape_cli.classifiers.classifier import Classifier
+from dtape_cli.classifiers.classifier import Classifier, unwrap
 from dtape_cli.classifiers.compact import CompactNet
-from dtape_cli.classifiers.weights import load_weights, read_weights
+from dtape_cli.classifiers.inspection import inspect
+from dtape_cli.classifiers.matching import load_weights
+from dtape_cli.classifiers.preprocessing import IMAGENET, Preprocessing, Stated, stated_by
+from dtape_cli.classifiers.weights import read_weights
 from dtape_cli.classifiers.wide_resnet import WideResNet
-from dtape_cli.classifiers.zoos import ZOOS
+from dtape_cli.classifiers.zoos import ZOOS, Request
+from dtape_cli.datasets.class_names import IMAGENET_CLASSES, ClassNames, imagenet_names
 from dtape_cli.datasets.names import CIFAR10_CLASSES, CIFAR_SIZE
 from dtape_cli.digests import digest_of
-from dtape_cli.errors import UserError, first_line
-from dtape_cli.user_code import is_file_spec, load_from_file, short_spec
+from dtape_cli.errors import UserError, explained
+from dtape_cli.user_code import UserCode, is_file_spec, short_spec
 
 STANDARD = "robustbench:Standard"
 STANDARD_FILE = Path("cifar10/corruptions/Standard.pt")
 ROBUSTBENCH_MODELS = Path("models")  # where that package keeps its downloads, beside the working directory
+CIFAR10: Stated = {"size": CIFAR_SIZE, "mean": [0.0], "std": [1.0], "class_names": CIFAR10_CLASSES}
 
 
 @dataclass
@@ -30,34 +37,39 @@ class LoadedClassifier:
     model: Classifier
     name: str
     digest: str
-    preprocessing: dict[str, Any]  # size, mean and std
-    class_names: Sequence[str]
+    preprocessing: Preprocessing
+    stated_names: Sequence[str]
+    normalisation_is_known: bool  # from the user, or from whoever published these very weights
 
     @property
     def size(self) -> int:
-        return int(self.preprocessing["size"])
+        return self.preprocessing.size
+
+    def class_names(self, with_imagenet: bool) -> ClassNames | None:
+        """Not those of a configuration whose head has since been replaced."""
+        if self.stated_names == IMAGENET:
+            return imagenet_names() if with_imagenet and self.model.classes == IMAGENET_CLASSES else None
+        return ClassNames.listed(self.stated_names) if len(self.stated_names) == self.model.classes else None
 
     def describe(self) -> dict[str, Any]:
-        return {"name": self.name, "digest": self.digest, "classes": self.model.classes, **self.preprocessing}
+        identity = {"name": self.name, "digest": self.digest, "classes": self.model.classes}
+        return identity | self.preprocessing.describe()
 
 
 def find_standard(models: Path) -> Path | None:
     return next((path for place in (models, ROBUSTBENCH_MODELS) if (path := place / STANDARD_FILE).exists()), None)
 
 
-def _from_factory(spec: str) -> tuple[nn.Module, str]:
-    factory, code_digest = load_from_file(spec)
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)  # one spec is one model, even where some layers start at random
-            net = factory()
-    except Exception as error:
-        raise UserError(
-            f"Calling {spec} failed ({type(error).__name__}: {first_line(error)}). It must take no arguments."
-        ) from error
+def _call_factory(factory: Any, spec: str) -> nn.Module:
+    if isinstance(factory, nn.Module):
+        return factory
+    with explained(f"{spec} cannot be called without arguments", "Name a function that takes none."):
+        signature(factory).bind()
+    with explained(f"Calling {spec} failed", "Mend it."):
+        net = factory()
     if not isinstance(net, nn.Module):
         raise UserError(f"{spec} returned a {type(net).__name__}. Make it return a torch.nn.Module.")
-    return net, code_digest
+    return net
 
 
 def _weights_digest(model: nn.Module) -> str:
@@ -71,40 +83,51 @@ def _weights_digest(model: nn.Module) -> str:
 def load_classifier(
     spec: str,
     weights: Path | None = None,
-    overrides: dict[str, Any] | None = None,
+    overrides: Stated | None = None,
     models: Path = ROBUSTBENCH_MODELS,
     device: torch.device | str = "cpu",
+    own_size: Callable[[], int] = lambda: CIFAR_SIZE,
 ) -> LoadedClassifier:
-    """Size, mean and std come from `overrides`, else from weights that dtape saved, else from the model's zoo."""
+    """Preprocessing comes from `overrides`, else from weights that dtape saved, else from the model's configuration.
+
+    `own_size` gives the images' own size, for a model that states none.
+    """
     name = short_spec(spec) + (f" with {weights.name}" if weights else "")
+    is_published = weights is None and not is_file_spec(spec)
     if spec == assets.EMBEDDED:
         weights = weights or assets.CLASSIFIER
     elif spec == STANDARD and not (weights := weights or find_standard(models)):
         raise UserError(f"{models / STANDARD_FILE} does not exist. Run `dtape fetch wrn-28-10`, or give --weights.")
-    tensors, saved = read_weights(weights) if weights else (None, {})
+    checkpoint = read_weights(weights) if weights else None
+    given = (checkpoint.saved if checkpoint else {}) | (overrides or {})
 
-    net: nn.Module
-    stated: dict[str, Any] = {}
     zoo, _, member = spec.partition(":")
-    architecture = spec
-    if spec in (assets.EMBEDDED, STANDARD):
-        net, stated = WideResNet() if spec == STANDARD else CompactNet(), {"class_names": CIFAR10_CLASSES}
-    elif is_file_spec(spec):
-        net, code_digest = _from_factory(spec)
-        architecture = f"{code_digest}:{spec.rpartition(':')[2]}"
-    elif zoo in ZOOS and member:
-        net, stated = ZOOS[zoo](member, tensors, models)
-    else:
-        raise UserError(
-            f"Unknown model '{spec}'. Give FILE.py:FACTORY, timm:NAME, torchvision:NAME, robustbench:NAME or "
-            f"{assets.EMBEDDED}; a checkpoint goes in --weights."
-        )
+    code = UserCode(spec) if is_file_spec(spec) else None
+    with torch.random.fork_rng(devices=[]), ExitStack() as stack:
+        torch.default_generator.manual_seed(0)  # one spec is one model, even where some layers start at random
+        if code:
+            factory = code.load()
+            stack.enter_context(code.running())
+            torch.default_generator.manual_seed(0)
+            net = unwrap(_call_factory(factory, spec)).float()
+            stated = stated_by(net)
+        elif spec in (assets.EMBEDDED, STANDARD):
+            net, stated = WideResNet() if spec == STANDARD else CompactNet(), CIFAR10
+        elif zoo in ZOOS and member:
+            net, stated = ZOOS[zoo](Request(member, checkpoint, given.get("size"), models))
+        else:
+            raise UserError(
+                f"Unknown model '{spec}'. Give FILE.py:FACTORY, timm:NAME, torchvision:NAME, robustbench:NAME or "
+                f"{assets.EMBEDDED}; a checkpoint goes in --weights."
+            )
+        stated = stated | given
+        preprocessing = Preprocessing.of(stated | {"size": stated.get("size") or own_size()})
+        model = Classifier(net.float(), preprocessing.mean, preprocessing.std)
+        if checkpoint and (averaged := load_weights(model.net, checkpoint)):
+            name += f" ({averaged})"
+        inspect(model.to(device), preprocessing.size)
 
-    config: dict[str, Any] = {"size": CIFAR_SIZE, "mean": [0.0], "std": [1.0]} | stated | saved | (overrides or {})
-    preprocessing = {"size": config["size"], "mean": list(config["mean"]), "std": list(config["std"])}
-    model = Classifier(net.float(), config["mean"], config["std"])
-    if weights and tensors:
-        load_weights(model.net, tensors, weights)
-    digest = digest_of([architecture, config["size"], _weights_digest(model)])
-    model.to(device).inspect(config["size"])
-    return LoadedClassifier(model.requires_grad_(False), name, digest, preprocessing, config.get("class_names", ()))
+    architecture = f"{code.digest()}:{code.name}" if code else spec
+    digest = digest_of([architecture, preprocessing.size, _weights_digest(model)])
+    is_known = is_published or "mean" in given or "std" in given
+    return LoadedClassifier(model, name, digest, preprocessing, stated.get("class_names", ()), is_known)

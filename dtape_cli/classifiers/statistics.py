@@ -1,105 +1,152 @@
 """Which statistics BatchNorm layers use. Every other layer stays in eval mode, so dropout is always off."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.overrides import TorchFunctionMode
 
-Moments = tuple[Tensor, Tensor]  # a mean and a variance for each channel
-
-NORMALISATION_LAYERS = (_BatchNorm, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 FEW_IMAGES = 32  # fewer than this give statistics too noisy to use alone
 SOURCE_COUNTS_AS = 32  # images, when they are blended in
 
 
+class Moments(NamedTuple):
+    """For each channel."""
+
+    mean: Tensor
+    variance: Tensor
+
+
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:
-    return [layer for layer in model.modules() if isinstance(layer, _BatchNorm)]
+    """Those with stored statistics. The others use the batch's, whatever dtape does."""
+    return [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.running_mean is not None]
 
 
 def use_batch_statistics(model: nn.Module, momentum: float = 0.0) -> None:
     """Normalise each batch by itself. With no momentum, the stored statistics stay those of the source."""
     for layer in batch_norms(model):
-        layer.train().momentum = momentum
+        layer.training, layer.momentum = True, momentum
 
 
 def normalisation_parameters(model: nn.Module) -> list[nn.Parameter]:
-    layers = [layer for layer in model.modules() if isinstance(layer, NORMALISATION_LAYERS)]
-    return [parameter for layer in layers for parameter in layer.parameters(recurse=False)]
+    """Scales and shifts. Libraries' own normalisation layers share no base class, only the word in their names."""
+    found: dict[nn.Parameter, None] = {}
+    for layer in model.modules():
+        is_named_so = any("Norm" in kind.__name__ for kind in type(layer).__mro__)
+        if is_named_so and not isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
+            found |= dict.fromkeys(layer.parameters(recurse=False))
+    return list(found)
 
 
 def source_share(images: int) -> float:
     return SOURCE_COUNTS_AS / (SOURCE_COUNTS_AS + images) if images < FEW_IMAGES else 0.0
 
 
-def moments(x: Tensor) -> Moments:
-    """Each channel's mean and biased variance, in fp32."""
-    unused = torch.zeros(2, x.shape[1], device=x.device)  # stored statistics in fp32 make it answer in fp32
-    return torch.batch_norm_update_stats(x.detach(), unused[0], unused[1], 0.0)
+def stored_moments(layer: _BatchNorm) -> Moments:
+    assert layer.running_mean is not None and layer.running_var is not None
+    return Moments(layer.running_mean, layer.running_var)
 
 
-def blend(batch: Moments, stored: Moments, share: float) -> Moments:
+def blend(batch: Moments, stored: Moments, share: float | Tensor) -> Moments:
     """The mean and variance of a mixture in which the stored statistics have this share."""
-    between = share * (1 - share) * (batch[0] - stored[0]) ** 2
-    return batch[0].lerp(stored[0], share), batch[1].lerp(stored[1], share) + between
+    between = share * (1 - share) * (batch.mean - stored.mean) ** 2
+    return Moments(batch.mean.lerp(stored.mean, share), batch.variance.lerp(stored.variance, share) + between)
 
 
-class _StatisticsMode(TorchFunctionMode):
-    """Inside this block, `choose` picks the statistics of every batch norm, whichever module calls it."""
-
-    def choose(self, x: Tensor, stored: Moments, training: bool) -> Moments | None:
-        """None leaves the call as it is."""
-        raise NotImplementedError
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            func is F.batch_norm
-            and args[1] is not None
-            and (chosen := self.choose(args[0], args[1:], kwargs["training"]))
-        ):
-            args, kwargs = (args[0], *chosen), kwargs | {"training": False}
-        return func(*args, **(kwargs or {}))
+def divergence(one: Moments, other: Moments, eps: float = 1e-5) -> Tensor:
+    """The symmetric KL divergence between Gaussians, for each channel."""
+    ratio = (one.variance + eps) / (other.variance + eps)
+    gap = (one.mean - other.mean) ** 2 * (1 / (one.variance + eps) + 1 / (other.variance + eps))
+    divergences: Tensor = (ratio + 1 / ratio - 2 + gap) / 4
+    return divergences
 
 
-class BlendWithSource(_StatisticsMode):
+def channels_second(layer: _BatchNorm, x: Tensor) -> Tensor:
+    """What a layer normalises, as (N, channels, ...). A few subclasses take their channels last."""
+    is_subclass = type(layer).forward is not _BatchNorm.forward
+    return x.movedim(-1, 1) if is_subclass and x.shape[1] != layer.num_features else x
+
+
+def batch_moments(layer: _BatchNorm, x: Tensor) -> Moments:
+    """In fp32."""
+    unused = torch.zeros(2, layer.num_features, device=x.device)  # stored statistics in fp32 make it answer in fp32
+    return Moments(*torch.batch_norm_update_stats(channels_second(layer, x.detach()), unused[0], unused[1], 0.0))
+
+
+def image_moments(layer: _BatchNorm, x: Tensor) -> Moments:
+    """A row for each image."""
+    values = channels_second(layer, x.detach()).unsqueeze(-1).flatten(2).float()
+    mean = values.mean(2, keepdim=True)
+    return Moments(mean.squeeze(2), (values - mean).square_().mean(2))
+
+
+class Override:
+    """A layer's hooks that let `choose` pick its statistics, one call at a time. None leaves a call as it is.
+
+    They sit on the layer, so they also act when activation checkpointing runs it again.
+    """
+
+    def __init__(self, choose: Callable[[_BatchNorm, Tensor], Moments | None]) -> None:
+        self.choose = choose
+        self._own: tuple[Moments, bool] | None = None
+
+    def attach(self, layer: _BatchNorm) -> list[Any]:
+        return [
+            layer.register_forward_pre_hook(self._swap),
+            layer.register_forward_hook(self._restore, always_call=True),
+        ]
+
+    def _swap(self, layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        if chosen := self.choose(layer, inputs[0]):
+            self._own = stored_moments(layer), layer.training
+            (layer.running_mean, layer.running_var), layer.training = chosen, False
+
+    def _restore(self, layer: Any, *_: Any) -> None:
+        if self._own is not None:
+            (layer.running_mean, layer.running_var), layer.training = self._own
+            self._own = None
+
+
+@contextmanager
+def overriding(model: nn.Module, choose: Callable[[_BatchNorm, Tensor], Moments | None]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for layer in batch_norms(model):
+            for hook in Override(choose).attach(layer):
+                stack.enter_context(hook)
+        yield
+
+
+@contextmanager
+def blending_with_source(model: nn.Module, share: float, images: int) -> Iterator[None]:
     """Layers that use batch statistics mix the stored ones in."""
 
-    def __init__(self, share: float) -> None:
-        super().__init__()
-        self.share = share
+    def choose(layer: _BatchNorm, x: Tensor) -> Moments | None:
+        if layer.training and images == 1 and x[0].numel() == layer.num_features:  # one value has no spread
+            return stored_moments(layer)
+        return blend(batch_moments(layer, x), stored_moments(layer), share) if layer.training and share else None
 
-    def choose(self, x: Tensor, stored: Moments, training: bool) -> Moments | None:
-        if training and x.numel() == x.shape[1]:  # one value a channel has no spread
-            return stored
-        return blend(moments(x), stored, self.share) if training and self.share else None
-
-
-class BlendRecent(_StatisticsMode):
-    """For one forward pass: the batch updates `recent`, a layer at a time, and that is mixed with the stored ones."""
-
-    def __init__(self, recent: list[Moments], batch_share: float, source_share: float) -> None:
-        super().__init__()
-        self.recent, self.batch_share, self.source_share = recent, batch_share, source_share
-        self._layer = 0
-
-    def choose(self, x: Tensor, stored: Moments, training: bool) -> Moments | None:
-        layer, self._layer, now = self._layer, self._layer + 1, moments(x)
-        if layer < len(self.recent) and self.batch_share < 1:
-            now = blend(now, self.recent[layer], 1 - self.batch_share)
-        self.recent[layer : layer + 1] = [now]
-        return blend(now, stored, self.source_share)
+    with overriding(model, choose):
+        yield
 
 
 @torch.no_grad()
-def store_statistics(model: nn.Module, batches: Iterable[Tensor]) -> None:
-    """Make the stored statistics those of these images, so that the model can run frozen on their like."""
-    seen = 0
-    for batch in batches:
-        seen += len(batch)
-        use_batch_statistics(model, momentum=len(batch) / seen * (1 - source_share(seen)))
-        with BlendWithSource(0.0):
-            model(batch)
+def store_statistics(model: nn.Module, batches: Iterable[Tensor], share: float = 0.0) -> None:
+    """Store the statistics of these images, mixed with a share of the old ones, to run frozen on their like."""
+    found: dict[_BatchNorm, Moments] = {}
+    seen, weight = 0, 1.0
+
+    def choose(layer: _BatchNorm, x: Tensor) -> Moments:
+        now = batch_moments(layer, x)
+        found[layer] = blend(now, found.get(layer, now), 1 - weight)
+        return blend(now, stored_moments(layer), max(share, source_share(len(x))))
+
     model.eval()
+    with overriding(model, choose):
+        for batch in batches:
+            seen += len(batch)
+            weight = len(batch) / seen
+            model(batch)
+    for layer, moments in found.items():
+        layer.running_mean, layer.running_var = blend(moments, stored_moments(layer), max(share, source_share(seen)))

@@ -1,9 +1,10 @@
 """dtape adapt"""
 
 import sys
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -12,6 +13,7 @@ from dtape_cli.cli.options import (
     Common,
     DataOptions,
     Force,
+    Gallery,
     MethodOptions,
     ModelOptions,
     NoProject,
@@ -32,13 +34,33 @@ def _stop_if_cached_otherwise(run: "Run") -> None:
     from dtape_cli.diffusion.settings import PLUS_VIEWS, Fast
 
     defaults = {Fast(), *PLUS_VIEWS, *run.samplers}
-    if others := [sampler for sampler in cached_samplers(run.projector.folder) if sampler not in defaults]:
+    if others := [
+        sampler for sampler in cached_samplers(run.projector.folder) if sampler.passes and sampler not in defaults
+    ]:
         missing = run.projector.count_missing([*run.samplers, *others], run.image_sets)[1]
         if all(missing[sampler] for sampler in run.samplers) and (held := [s for s in others if not missing[s]]):
             raise UserError(
                 f"This stream is cached under the sampler {held[0].label}, and not under the default. Add "
                 f"`{held[0].flags}` to use that, or run `dtape project` with this data, setting and method first."
             )
+
+
+def _closing_lines(result: dict[str, Any], wrote_predictions: bool) -> Iterator[str]:
+    if result["mean_error"] is None:
+        hint = "" if wrote_predictions else " --predictions writes the results."
+        yield f"There are no labels, so the error is unknown.{hint}"
+    if parts := result["parts"]:
+        shares = ", ".join(f"{part} {share:.0f}%" for part, share in parts.items())
+        yield f"Parts in use, as shares of the images: {shares}."
+    if health := result["health"]:
+        words = "Health at the end: {agreement:.0f}% agreement with the frozen model, spread {spread:.1f} classes."
+        yield words.format(**health)
+    if saved := result.get("saved_model"):
+        why = f", since {saved['reason']}" if saved["reason"] else ""
+        yield (
+            f"The saved model has the {saved['weights']} weights{why}. Run frozen, it agrees with "
+            f"{saved['agreement']:.1f}% of this run's predictions."
+        )
 
 
 def adapt(
@@ -57,6 +79,7 @@ def adapt(
     predictions: Annotated[Path | None, Option(metavar="FILE.csv", help="Write each image's prediction.")] = None,
     save_model: Annotated[Path | None, Option(metavar="FILE", help="Write the adapted weights (safetensors).")] = None,
     no_project: NoProject = False,
+    gallery: Gallery = False,
     force: Force = False,
 ) -> None:
     """Adapt a classifier online, from images and their projections.
@@ -67,35 +90,43 @@ def adapt(
     """
     from dtape_cli.analysis.tables import build_tables
     from dtape_cli.cli.job import Job, parse_method_options
-    from dtape_cli.files import require_new_file
+    from dtape_cli.files import Output
+    from dtape_cli.user_code import is_file_spec, split_spec
 
     if predictions and save_model and predictions.resolve() == save_model.resolve():
         raise UserError("--predictions and --save-model name the same file. Give each its own.")
     job = Job(common, images, classifier, projection, sampling)
-    for output in filter(None, (predictions, save_model)):
-        require_new_file(output, force, claims=job.workspace.checkpoints)
     job.shifts(setting)  # a misspelt name should not wait for torch to load
+    method_file = split_spec(learning.method)[0] if learning.method and is_file_spec(learning.method) else None
+
+    def checked(path: Path | None, *inputs: Path | None) -> Output | None:
+        if path is None:
+            return None
+        job.require_outside_inputs(path, method_file, *inputs)
+        return Output.checked(path, force, claims=job.workspace.checkpoints)
+
+    outputs = checked(predictions, job.model.weights), checked(save_model)
     job.projector.may_project = not no_project
-    method = job.method(learning.method, parse_method_options(learning))
-    run = job.run(method, job.samplers(method.kind.projections), setting, batch_size, order=order, rounds=rounds)
+    method = job.method(learning.method, parse_method_options(learning), setting)
+    samplers = job.samplers(method.kind.projections)
+    if gallery and not samplers:
+        raise UserError(f"The method {method.name} uses no projections, so it has no gallery. Leave out --gallery.")
+    run = job.run(method, samplers, setting, batch_size, order=order, rounds=rounds, gallery=gallery)
     job.announce(run.samplers, run.classifier, method=method.name, setting=setting, device=job.device)
     if run.samplers and not job.chosen_sampler:
         _stop_if_cached_otherwise(run)
     with redirect_stdout(sys.stderr):  # the user's method may print
-        record = run.execute(predictions, save_model)
+        record = run.execute(*outputs)
 
-    result, lines = record["result"], [tables_as_text(build_tables([record])), ""]
-    if result["mean_error"] is None:
-        lines.append(
-            "There are no labels, so the error is unknown." + (not predictions) * " --predictions writes the results."
-        )
-    if health := result["health"]:
-        lines.append(
-            "Health at the end: {agreement:.0f}% agreement with the frozen model, spread {spread:.1f} classes.".format(
-                **health
-            )
-        )
+    result = record["result"]
+    lines = [tables_as_text(build_tables([record])), "", *_closing_lines(result, predictions is not None)]
     lines += [f"Wrote {path}" for path in (record["path"], predictions, save_model) if path]
-    sampler = record["projection"] and record["projection"]["label"]
-    names = {"data": job.source.name, "classifier": run.classifier.name, "sampler": sampler, "record": record["path"]}
-    show(common.json, result | names, "\n".join(lines))
+    about = {
+        "data": job.source.name,
+        "classifier": run.classifier.name,
+        "preprocessing": run.classifier.preprocessing.in_full(),
+        "class_folders": job.classes.folders,
+        "sampler": record["projection"] and record["projection"]["label"],
+        "record": record["path"],
+    }
+    show(common.json, result | about, "\n".join(lines))

@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from dtape_cli.cli.options import Clean, Common, DataOptions, ModelOptions, NoProject, ProjectionOptions, SamplerOptions
+from dtape_cli.cli.options import (
+    Clean,
+    Common,
+    DataOptions,
+    Gallery,
+    ModelOptions,
+    NoProject,
+    ProjectionOptions,
+    SamplerOptions,
+)
 from dtape_cli.cli.output import show, tables_as_text
 from dtape_cli.errors import UserError, require_choice
 
@@ -16,6 +25,7 @@ if TYPE_CHECKING:
 
 def open_clean(job: "Job", clean: Path | None) -> "Source":
     from dtape_cli.datasets.opening import open_source
+    from dtape_cli.files import require_outside
 
     known = job.source.clean
     if not (path := clean or job.defaults.get("clean") or (known and known.exists() and known)):
@@ -23,7 +33,8 @@ def open_clean(job: "Job", clean: Path | None) -> "Source":
             f"The clean images of {job.source.name} are not known. Give --clean PATH; for the official CIFAR-10-C, "
             "run `dtape fetch cifar-10`."
         )
-    return open_source(path, with_labels=False)
+    require_outside(job.workspace.runs, [Path(path)], "Give --workdir a folder outside your data.")
+    return open_source(path, with_labels=False, bit_depth=job.data.bit_depth)
 
 
 def adistance(
@@ -35,6 +46,7 @@ def adistance(
     clean: Clean = None,
     on: Annotated[str, Option(metavar="SPACE", help="features (the classifier's) or pixels.")] = "features",
     no_project: NoProject = False,
+    gallery: Gallery = False,
 ) -> None:
     """Measure how far corrupted and projected images are from clean ones.
 
@@ -48,6 +60,8 @@ def adistance(
     from dtape_cli.cli.job import Job
 
     require_choice("space", on, ("features", "pixels"))
+    if on == "pixels" and (classifier.model or classifier.weights or classifier.mean or classifier.std):
+        raise UserError("--on pixels uses no classifier. Leave out its options.")
     images.no_labels = True
     job = Job(common, images, classifier, projection, sampling)
     shifts, clean_source = job.shifts(), open_clean(job, clean)
@@ -60,14 +74,15 @@ def adistance(
     size = loaded.size if loaded else job.projection_size([sampler])
     job.require_matching_size([sampler], size)
     job.announce([sampler], loaded, on=on)
-    dataset = job.dataset(size)
+    dataset = job.classified_dataset if loaded else job.dataset(size)
     if job.source.corruptions and not images.corruption:
         job.data.corruption = list(job.source.corruptions)
         job.data.severity = images.severity or sorted(job.source.severities, reverse=True)
         shifts, dataset.rows = cached_part(dataset, job.shifts(), sampler, projector)
 
-    record = Measurement(dataset, shifts, clean_source, sampler, projector, loaded, job.seed).execute(
-        job.workspace.runs
+    distance = Measurement(
+        dataset, shifts, clean_source, sampler, projector, loaded, job.seed, job.keeps_gallery(gallery)
     )
+    record = distance.execute(job.workspace.runs)
     names = {"data": job.source.name, "classifier": loaded and loaded.name, "sampler": sampler.label}
     show(common.json, record["result"] | names | {"record": record["path"]}, tables_as_text(build_tables([record])))

@@ -19,6 +19,17 @@ from dtape_cli.interruption import Terminated, raise_on_sigterm
 from dtape_cli.text import printable
 
 GO_ON = "Finished work is kept: run the same command again to go on."
+NAMING_A_RUN = (
+    "--method",
+    "--model",
+    "--weights",
+    "--data",
+    "--setting",
+    "--sampler",
+    "--seed",
+    "--lr",
+    "--batch-size",
+)
 DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -68,6 +79,18 @@ def _command(function: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
+class _Command(typer.core.TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Of a repeated option, the last would win. That drops a run that the user expected."""
+        given = [argument.partition("=")[0] for argument in args]
+        for parameter in self.params:
+            if parameter.opts[0] in NAMING_A_RUN and given.count(parameter.opts[0]) > 1:
+                _stop(
+                    f"Error: {parameter.opts[0]} is given more than once. Give one value, and run again for the other."
+                )
+        return super().parse_args(ctx, args)
+
+
 def _group() -> typer.Typer:
     # Plain help: Rich would double the time that --help takes.
     return typer.Typer(
@@ -86,9 +109,9 @@ for verb in (
     corrupt.corrupt,
     fetch.fetch,
 ):
-    app.command()(_command(verb))
+    app.command(cls=_Command)(_command(verb))
 for action in (cache.list_, cache.verify, cache.export, cache.prune):
-    cache_app.command(action.__name__.rstrip("_"))(_command(action))
+    cache_app.command(action.__name__.rstrip("_"), cls=_Command)(_command(action))
 app.add_typer(cache_app, name="cache", help=cache.__doc__)
 
 

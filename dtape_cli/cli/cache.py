@@ -89,9 +89,10 @@ def export(
     require_choice("format", kind, ("png", "cifar-c"))
     images.no_labels |= kind == "png"
     job = Job(common, images, projection=projection, sampling=sampling)
-    if dest.resolve() == Path(job.source.name).resolve():
-        raise UserError(f"{dest} is the data itself. Choose another folder.")
-    sampler, projector = job.default_samplers()[0], job.projector
+    job.require_outside_inputs(dest)
+    if Path(job.source.name).is_absolute() and Path(job.source.name).resolve().is_relative_to(dest.resolve()):
+        raise UserError(f"{job.source.name} is inside {dest}, where it could be overwritten. Choose another folder.")
+    sampler, projector = job.default_samplers(setting)[0], job.projector
     job.announce([sampler])
     dataset, shifts = job.dataset(job.projection_size([sampler])), list(dict.fromkeys(job.shifts(setting)))
     projector.may_project = False
@@ -104,7 +105,7 @@ def prune(
     selected: Annotated[
         list[str] | None, Argument(metavar="[RECIPE_OR_SAMPLER]...", help="As `cache list` names them.")
     ] = None,
-    everything: Annotated[bool, Option("--all", help="Every projection.")] = False,
+    everything: Annotated[bool, Option("--all", help="Every projection, and the galleries of images.")] = False,
     yes: Yes = False,
     workdir: Workdir = None,
     json: Json = False,
@@ -115,13 +116,16 @@ def prune(
     dtape cache prune
     dtape cache prune blur --yes
     """
-    from dtape_cli.cache.upkeep import plan_pruning
+    from dtape_cli.cache.upkeep import Removal, plan_pruning
+    from dtape_cli.experiment.gallery import gallery_paths
     from dtape_cli.limits import describe_bytes
     from dtape_cli.progress import log
     from dtape_cli.workspace import Workspace
 
     workspace = Workspace.at(workdir)
     removals = plan_pruning(workspace.projections, workspace.checkpoints, selected or [], everything)
+    if everything:
+        removals += [Removal(path, "gallery", path.stat().st_size) for path in gallery_paths(workspace.runs)]
     size = sum(removal.size for removal in removals)
     for removal in removals:
         log.info(f"{removal.reason}: {removal.path} ({describe_bytes(removal.size)})")

@@ -35,7 +35,7 @@ def demo(projection: ProjectionOptions, common: Common, limit: Limit = None) -> 
     records = [run.execute() for run in runs]
 
     subject = (runs[0].dataset, job.shifts())
-    distance = Measurement(*subject, open_clean(job, None), samplers[0], job.projector, job.classifier, job.seed)
+    distance = Measurement(*subject, open_clean(job, None), samplers[0], job.projector, job.classifier, job.seed, True)
     tables = build_tables([*records, distance.execute(job.workspace.runs)])
     picture = job.workspace.root / f"demo-{digest_of(records[-1]['stream'])[:8]}.png"  # never one of the user's own
     write_atomically(picture, gallery_picture(collect_gallery(*subject, samplers[0], job.projector), job.source.name))

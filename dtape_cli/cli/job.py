@@ -16,13 +16,17 @@ from dtape_cli.cache.projector import Projector
 from dtape_cli.cli.options import Common, DataOptions, MethodOptions, ModelOptions, ProjectionOptions, SamplerOptions
 from dtape_cli.cli.output import ask, can_ask
 from dtape_cli.datasets.base import Dataset, Shift, Source
-from dtape_cli.datasets.classes import resolve_classes
+from dtape_cli.datasets.class_names import read_class_names
+from dtape_cli.datasets.classes import Classes, resolve_classes
 from dtape_cli.datasets.names import CIFAR_SIZE
 from dtape_cli.datasets.opening import open_source
+from dtape_cli.datasets.pixels import Framing
 from dtape_cli.diffusion.settings import DEFAULT_DIFFUSION, PLUS_VIEWS, Fast, Sampler, make_sampler, parse_precision
 from dtape_cli.errors import UserError
 from dtape_cli.experiment.streams import Stream, default_batch_size, select_shifts
+from dtape_cli.files import require_outside
 from dtape_cli.progress import log
+from dtape_cli.user_code import is_file_spec, short_spec, split_spec
 from dtape_cli.workspace import KEYS, Workspace
 
 if TYPE_CHECKING:
@@ -33,7 +37,18 @@ if TYPE_CHECKING:
     from dtape_cli.methods.registry import MethodChoice
 
 # Defaults that describe the workspace's own model or data, and so do not apply to another.
-TIED_DEFAULTS = {"model": ("weights", "size", "mean", "std"), "data": ("clean", "classes")}
+TIED_DEFAULTS = {
+    "model": ("weights", "size", "crop", "interpolation", "mean", "std", "classes"),
+    "data": ("clean", "bit_depth"),
+}
+LARGEST_OWN_SIZE = 96  # larger pictures are rarely at the size that a model was trained on
+PAPERS_SETTINGS = ("sudden", "gradual", "reset")
+
+
+def _is_same(given: str, default: str) -> bool:
+    if is_file_spec(given) and is_file_spec(default):
+        return split_spec(given) == split_spec(default)
+    return given == default or Path(given).expanduser().resolve() == Path(default).resolve()
 
 
 def _parse_channels(name: str, text: str) -> list[float]:
@@ -51,6 +66,8 @@ def parse_method_options(options: MethodOptions) -> dict[str, Any]:
         if not equals:
             raise UserError(f"--option {pair} has no value. Write --option KEY=VALUE.")
         key = key.replace("-", "_")
+        if key in given:
+            raise UserError(f"The option {key} is given twice. Give one value, and another run for the other.")
         try:
             given[key] = json.loads(text.lower() if text in ("True", "False") else text)
         except ValueError:
@@ -72,8 +89,10 @@ class Job:
         self.workspace = Workspace.at(self.common.workdir)
         self.defaults = {key: value for key, value in self.workspace.defaults.items() if key in self.only_defaults}
         for key, given in (("model", self.model.model), ("data", self.data.data)):
-            for tied in TIED_DEFAULTS[key] if given and key in self.defaults else ():
-                self.defaults.pop(tied, None)
+            if given and key in self.defaults and not _is_same(given, self.defaults[key]):
+                for tied in (key, *TIED_DEFAULTS[key]):
+                    self.defaults.pop(tied, None)
+        self._given_model, self._given_sampling = self.model.model, self.sampling
         for name in ("common", "data", "model", "projection", "sampling"):
             unset = [
                 key for key, value in asdict(getattr(self, name)).items() if value is None and key in self.defaults
@@ -91,30 +110,80 @@ class Job:
 
     @cached_property
     def source(self) -> Source:
-        return open_source(self.data.data or EMBEDDED, with_labels=not self.data.no_labels)
+        data = self.data.data or EMBEDDED
+        if data != EMBEDDED:
+            for folder in (self.workspace.runs, self.workspace.projections):
+                require_outside(folder, [Path(data).expanduser()], "Give --workdir a folder outside your data.")
+        return open_source(data, not self.data.no_labels, self.data.bit_depth)
+
+    def require_outside_inputs(self, output: Path, *others: Path | None) -> None:
+        model = self.model.model or ""
+        code = split_spec(model)[0] if is_file_spec(model) else None
+        inputs = [Path(self.source.name), code, self.data.classes, self.workspace.config, *others]
+        require_outside(output, filter(None, inputs))
+
+    def keeps_gallery(self, asked: bool) -> bool:
+        return asked or self.source.is_public
 
     def shifts(self, setting: str = "sudden") -> list[Shift]:
         return select_shifts(self.source, setting, self.data.corruption or (), self.data.severity or ())
 
-    def dataset(self, size: int) -> Dataset:
-        return Dataset(self.source, size, self.data.limit, self.data.shuffle)
+    def _preprocessing_options(self) -> dict[str, Any]:
+        given = {key: value for key in ("size", "crop", "interpolation") if (value := getattr(self.model, key))}
+        return given | {
+            key: _parse_channels(key, text) for key in ("mean", "std") if (text := getattr(self.model, key))
+        }
 
-    @cached_property
-    def classifier(self) -> "LoadedClassifier":
-        options = self.model
-        if options.model is None and not self.source.corruptions:
+    def dataset(self, size: int, framing: Framing | None = None) -> Dataset:
+        framing = framing or Framing.of(self._preprocessing_options())
+        return Dataset(self.source, size, self.data.limit, self.data.shuffle, framing)
+
+    def _own_size(self) -> int:
+        size = self.source.own_size()
+        if size is None or size > LARGEST_OWN_SIZE:
+            raise UserError(
+                f"{short_spec(self.model.model or '')} does not say what size it takes, and the pictures are not small "
+                "squares of one size. Give --size, with --mean and --std if it needs them. For ImageNet models that "
+                "is usually: --size 224 --crop 0.875 --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225"
+            )
+        return size
+
+    def _model_spec(self) -> str:
+        from dtape_cli.classifiers.loading import STANDARD
+
+        spec = self.model.model
+        if spec and not self._given_model:
+            self.workspace.require_trusted("model")
+        # `dtape fetch` made its model the default for its benchmark, and not for the user's pictures.
+        is_fetched = spec == STANDARD and not self._given_model and "data" not in self.defaults
+        if (spec is None or is_fetched) and not self.source.corruptions:
             raise UserError(
                 f"{self.source.name} is your own data, so it needs your classifier. Give --model FILE.py:FACTORY, "
                 f"timm:NAME or torchvision:NAME; --model {EMBEDDED} is the CIFAR-10 one."
             )
-        from dtape_cli.classifiers.loading import load_classifier
+        return spec or EMBEDDED
 
-        overrides: dict[str, Any] = {"size": options.size} if options.size else {}
-        overrides |= {key: _parse_channels(key, text) for key in ("mean", "std") if (text := getattr(options, key))}
+    @cached_property
+    def classifier(self) -> "LoadedClassifier":
+        from dtape_cli.classifiers.loading import load_classifier
+        from dtape_cli.classifiers.normalisation import IMAGES, require_normalisation
+        from dtape_cli.devices import to_tensor
+
+        spec, options = self._model_spec(), self._preprocessing_options()
         with redirect_stdout(sys.stderr):  # the user's code may print
-            return load_classifier(
-                options.model or EMBEDDED, options.weights, overrides, self.workspace.models, self.device
+            loaded = load_classifier(
+                spec, self.model.weights, options, self.workspace.models, self.device, self._own_size
             )
+            if not loaded.normalisation_is_known:
+                few = Dataset(self.source, loaded.size, IMAGES, framing=loaded.preprocessing.framing)
+                shift = next(filter(self.source.has, self.shifts()), self.shifts()[0])
+                images = to_tensor(few.pixels(shift), self.device)
+                require_normalisation(loaded.model, images, naming="--mean {mean} --std {std}")
+        return loaded
+
+    @cached_property
+    def classified_dataset(self) -> Dataset:
+        return self.dataset(self.classifier.size, self.classifier.preprocessing.framing)
 
     def confirm_long_job(self) -> None:
         if can_ask() and not self.common.yes:
@@ -142,27 +211,46 @@ class Job:
         return make_sampler(given.pop("sampler", Fast.name), **given) if given else None
 
     def samplers(self, declared: Sequence[Sampler] = (Fast(),)) -> list[Sampler]:
-        """A sampler that the user chose takes the place of all that a method declares."""
+        """A sampler that the user named takes the place of all that a method declares. Settings alone change one."""
+        options = [f"--{key}" for key, value in asdict(self._given_sampling).items() if value is not None]
+        if options and not declared:
+            raise UserError(f"This method uses no projections, so {options[0]} would do nothing. Leave it out.")
+        if options and not self.sampling.sampler and [sampler.name for sampler in declared] != [Fast.name]:
+            labels = " + ".join(sampler.label for sampler in declared)
+            raise UserError(
+                f"This method projects with {labels}, and {options[0]} alone would replace that. Add --sampler NAME "
+                "to do so."
+            )
         return [self.chosen_sampler] if declared and self.chosen_sampler else list(declared)
 
-    def default_samplers(self) -> list[Sampler]:
-        """Those of the default method, known without importing it."""
-        return self.samplers((Fast(),) if self.source.corruptions else PLUS_VIEWS)
+    def _is_the_papers_experiment(self, setting: str) -> bool:
+        """The paper's method has no guard, so it is the default only for what it is made for."""
+        return self.source.is_like_cifar and setting in PAPERS_SETTINGS
 
-    def method(self, name: str | None, options: dict[str, Any] | None = None) -> "MethodChoice":
+    def default_samplers(self, setting: str = "sudden") -> list[Sampler]:
+        """Those of the default method, known without importing it."""
+        return self.samplers((Fast(),) if self._is_the_papers_experiment(setting) else PLUS_VIEWS)
+
+    def method(
+        self, name: str | None, options: dict[str, Any] | None = None, setting: str = "sudden"
+    ) -> "MethodChoice":
         from dtape_cli.methods.registry import choose_method
 
+        if not name and "method" in self.defaults:
+            self.workspace.require_trusted("method")
         with redirect_stdout(sys.stderr):
-            return choose_method(name or self.defaults.get("method") or self._default_method(), options)
+            return choose_method(name or self.defaults.get("method") or self._default_method(setting), options)
 
-    def _default_method(self) -> str:
-        if not self.chosen_sampler and self.projector.identity.size != self.classifier.size:
+    def _default_method(self, setting: str) -> str:
+        size = self.classifier.size
+        is_default_model = self.projector.diffusion == DEFAULT_DIFFUSION  # whose size is known without downloading it
+        if not self.chosen_sampler and (CIFAR_SIZE if is_default_model else self.projector.identity.size) != size:
             log.info(
-                f"The classifier takes {self.classifier.size} pixels and the diffusion model another size, so the "
+                f"The classifier takes {size} pixels and the diffusion model another size, so the "
                 "default method is plus-direct, without projection. --diffusion can name a model of that size."
             )
             return "plus-direct"
-        return "dtape" if self.source.corruptions else "dtape-plus"
+        return "dtape" if self._is_the_papers_experiment(setting) else "dtape-plus"
 
     def projection_size(self, samplers: Sequence[Sampler]) -> int:
         """For commands that load no classifier."""
@@ -182,15 +270,18 @@ class Job:
         sampler += f" on {self.projector.diffusion}" if any(sampler.passes for sampler in samplers) else ""
         parts = {"data": self.source.name, "classifier": classifier.name if classifier else "none", "sampler": sampler}
         log.info("; ".join(f"{key}: {value}" for key, value in (parts | more).items()))
+        if classifier:
+            log.info(f"Preprocessing: {classifier.preprocessing}.")
+        if "classes" in vars(self) and self.classes.folders:
+            log.info(str(self.classes))
 
     @cached_property
-    def _classified(self) -> tuple[Dataset, Any, dict[int, str]]:
-        loaded, dataset = self.classifier, self.dataset(self.classifier.size)
-        with_labels = not self.data.no_labels
-        labels, names = resolve_classes(
-            self.source, loaded.model.classes, self.data.classes, loaded.class_names, with_labels
-        )
-        return dataset, None if labels is None else labels[dataset.rows], names
+    def classes(self) -> Classes:
+        outputs, file = self.classifier.model.classes, self.data.classes
+        given = read_class_names(file, outputs) if file else None
+        has_names = self.source.paths or self.source.class_folders  # without any, ImageNet's are not worth their import
+        own = self.classifier.class_names(with_imagenet=bool(has_names))
+        return resolve_classes(self.source, outputs, given, own, not self.data.no_labels)
 
     def run(
         self,
@@ -201,17 +292,29 @@ class Job:
         order: str = "standard",
         rounds: int = 1,
         seed: int | None = None,
+        gallery: bool = False,
     ) -> "Run":
         from dtape_cli.experiment.learner import uses_bf16
         from dtape_cli.experiment.run import Run
 
-        dataset, labels, names = self._classified
+        dataset, classes = self.classified_dataset, self.classes
         self.require_matching_size(samplers, self.classifier.size)
+        if order != "standard" and not self.source.corruptions:
+            raise UserError("--order is that of a benchmark's corruptions. Plain data is shuffled by --seed.")
+        if setting == "mixed" and self.data.shuffle is False:
+            raise UserError("The mixed setting shuffles all images together. Leave out --no-shuffle.")
         size = batch_size or self.defaults.get("batch_size", default_batch_size(dataset.size))
-        played = Stream(
-            self.shifts(setting), setting, order, rounds, size, dataset.shuffled, self.seed if seed is None else seed
-        )
-        bf16 = uses_bf16(self.model.classifier_precision, method, self.device)
+        seed = self.seed if seed is None else seed
         return Run(
-            self.workspace, dataset, labels, names, played, self.classifier, method, samplers, self.projector, bf16
+            workspace=self.workspace,
+            dataset=dataset,
+            labels=None if classes.labels is None else classes.labels[dataset.rows],
+            class_names=classes.names,
+            stream=Stream(self.shifts(setting), setting, order, rounds, size, dataset.shuffled, seed),
+            classifier=self.classifier,
+            method=method,
+            samplers=samplers,
+            projector=self.projector,
+            bf16=uses_bf16(self.model.classifier_precision, method, self.classifier.model),
+            keeps_gallery=self.keeps_gallery(gallery),
         )

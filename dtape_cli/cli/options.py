@@ -14,9 +14,20 @@ Limit = Annotated[int | None, Option(min=1, metavar="N", help="Only the first N 
 Seed = Annotated[
     int | None, Option(min=0, metavar="N", help="For order and augmentation, not for projections. Default: 0.")
 ]
-Size = Annotated[
-    int | None, Option(min=4, max=4096, metavar="N", help="Side of the images. Default: the model's, else 32.")
+Size = Annotated[int | None, Option(min=4, max=4096, metavar="N", help="Side of the images. Default: the model's.")]
+Crop = Annotated[
+    float | None,
+    Option(
+        min=0.1, max=1, metavar="SHARE", help="Of the resized side that is kept, as in 0.875. Default: the model's."
+    ),
 ]
+Interpolation = Annotated[
+    str | None, Option(metavar="NAME", help="bilinear, bicubic, nearest, box or lanczos. Default: the model's.")
+]
+BitDepth = Annotated[
+    int | None, Option(min=1, max=32, metavar="N", help="Of deep images. Default: from the whole set's values.")
+]
+Gallery = Annotated[bool, Option("--gallery", help="Keep a few of your images in the workspace, for the HTML report.")]
 Corruptions = Annotated[list[str] | None, Option("--corruption", metavar="NAME", help="Repeatable. Default: all 15.")]
 Setting = Annotated[str, Option(metavar="NAME", help="sudden, gradual, reset, mixed or correlated.")]
 BatchSize = Annotated[
@@ -30,7 +41,7 @@ MethodName = Annotated[
         "--method",
         metavar="NAME",
         help="dtape-plus, dtape, source, bn, tent, roid, cotta, adacontrast, dda, bn-ensemble, plus-direct or "
-        "FILE.py:CLASS. Default: dtape on a benchmark, dtape-plus on plain data.",
+        "FILE.py:CLASS. Default: dtape-plus; for the paper's experiment, dtape.",
     ),
 ]
 
@@ -59,7 +70,8 @@ class DataOptions:
         bool | None,
         Option("--shuffle/--no-shuffle", help="Shuffle each segment. Default: plain data yes, benchmarks no."),
     ] = None
-    classes: Annotated[Path | None, Option(metavar="FILE", help="The model's class names, one a line.")] = None
+    classes: Annotated[Path | None, Option(metavar="FILE", help="The model's class names, in output order.")] = None
+    bit_depth: BitDepth = None
     no_labels: Annotated[bool, Option("--no-labels", help="Ignore labels and class folders.")] = False
 
 
@@ -71,6 +83,8 @@ class ModelOptions:
     ] = None
     weights: Annotated[Path | None, Option(metavar="FILE", help="A checkpoint for the model.")] = None
     size: Size = None
+    crop: Crop = None
+    interpolation: Interpolation = None
     mean: Annotated[str | None, Option(metavar="R,G,B", help="Subtracted from images in [0, 1].")] = None
     std: Annotated[str | None, Option(metavar="R,G,B", help="Then divided by.")] = None
     classifier_precision: Annotated[
@@ -117,7 +131,7 @@ class SamplerOptions:
 @dataclass
 class MethodOptions:
     method: MethodName = None
-    lr: Annotated[float | None, Option(metavar="RATE", help="Learning rate. Default: the published one.")] = None
+    lr: Annotated[float | None, Option(metavar="RATE", help="Learning rate. Default: the method's own.")] = None
     conditional: Annotated[
         bool | None, Option("--conditional/--no-conditional", help="dtape: keep the original where it is surer.")
     ] = None

@@ -9,7 +9,9 @@ from typer import Option
 
 from dtape_cli.cli.options import (
     Common,
+    Crop,
     DataOptions,
+    Interpolation,
     MethodName,
     ModelOptions,
     ProjectionOptions,
@@ -54,6 +56,8 @@ def project(
     setting: Setting = "sudden",
     method: MethodName = None,
     size: Size = None,
+    crop: Crop = None,
+    interpolation: Interpolation = None,
     shard: Annotated[str, Option(metavar="I/N", help="Only share I (from 0) of N, for job arrays.")] = "0/1",
     verify: Annotated[bool, Option("--verify", help="Check cached shards too, and recompute damaged ones.")] = False,
     batch_size: Annotated[
@@ -71,7 +75,7 @@ def project(
     from dtape_cli.cli.job import Job
 
     images.no_labels = True
-    job = Job(common, images, ModelOptions(size=size), projection, sampling)
+    job = Job(common, images, ModelOptions(size=size, crop=crop, interpolation=interpolation), projection, sampling)
     shifts, projector = job.shifts(setting), job.projector
     rank = (
         Part(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if "TORCHELASTIC_RUN_ID" in os.environ else Part()
@@ -79,7 +83,7 @@ def project(
     projector.part, projector.verify, projector.batch_size = _parse_shard(shard).split(rank), verify, batch_size
     job.common.yes |= rank.of > 1
     is_named = method or "method" in job.defaults
-    samplers = job.samplers(job.method(method).kind.projections) if is_named else job.default_samplers()
+    samplers = job.samplers(job.method(method).kind.projections) if is_named else job.default_samplers(setting)
     job.announce(samplers)
     side = size or job.projection_size(samplers)
     job.require_matching_size(samplers, side)

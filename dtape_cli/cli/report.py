@@ -30,21 +30,20 @@ def report(
     from dtape_cli.analysis import formats
     from dtape_cli.analysis.tables import build_tables
     from dtape_cli.experiment.records import read_records
-    from dtape_cli.files import require_new_file, write_atomically
+    from dtape_cli.files import Output, write_atomically
     from dtape_cli.progress import log
     from dtape_cli.workspace import Workspace
 
     if markdown + latex + csv + json > 1:
         raise UserError("Only one format can go to stdout. Choose one of --markdown, --latex, --csv and --json.")
-    if html:
-        require_new_file(html, force)
+    page = html and Output.checked(html, force)
     runs = Workspace.at(workdir).runs
     if not (tables := build_tables(read_records(runs))):
         raise UserError(f"There are no runs in {runs}. Run `dtape adapt` or `dtape demo`, or check --workdir.")
-    if html:
+    if page:
         from dtape_cli.analysis.page import as_html
 
-        write_atomically(html, as_html(tables, runs).encode(errors="replace"))
+        write_atomically(page.path, as_html(tables, runs).encode(errors="replace"), page.overwrite)
         log.info(f"Wrote {html}")
     if markdown or latex:
         print("\n\n".join(map(formats.as_markdown if markdown else formats.as_latex, tables)))

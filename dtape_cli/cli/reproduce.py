@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from dtape_cli.cli.options import BatchSize, Clean, Common, DataOptions, ModelOptions, ProjectionOptions
+from dtape_cli.cli.options import BatchSize, Clean, Common, DataOptions, Gallery, ModelOptions, ProjectionOptions
 from dtape_cli.cli.output import show, tables_as_text
 
 if TYPE_CHECKING:
@@ -73,6 +73,7 @@ def reproduce(
     ] = False,
     clean: Clean = None,
     batch_size: BatchSize = None,
+    gallery: Gallery = False,
 ) -> None:
     """Make the paper's four tables. Finished runs are skipped, so it can be stopped at any time.
 
@@ -107,7 +108,12 @@ def reproduce(
 
     def run_for(setting: str, name: str, options: dict[str, Any], seed: int) -> "Run":
         run = job.run(
-            job.method(name, options), [samplers[name]] if name in samplers else [], setting, batch_size, seed=seed
+            job.method(name, options),
+            [samplers[name]] if name in samplers else [],
+            setting,
+            batch_size,
+            seed=seed,
+            gallery=gallery,
         )
         return runs.setdefault(repr((setting, name, options, seed)), run)
 
@@ -124,8 +130,10 @@ def reproduce(
     finished = {title: [records[id(run)] for run in some] for title, some in tables.items()}
     for seed in all_seeds if clean_source else ():
         assert clean_source is not None
-        subject = (job.dataset(job.classifier.size), job.shifts(), clean_source)
-        distance = Measurement(*subject, samplers["dtape"], job.projector, job.classifier, seed)
+        subject = (job.classified_dataset, job.shifts(), clean_source)
+        distance = Measurement(
+            *subject, samplers["dtape"], job.projector, job.classifier, seed, job.keeps_gallery(gallery)
+        )
         record = find_record(job.workspace.runs, distance.recipe) or distance.execute(job.workspace.runs)
         finished.setdefault(DISTANCE_TABLE, []).append(record)
     built = []

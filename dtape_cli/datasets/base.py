@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dtape_cli.datasets.pixels import Pixels, Rows
+from dtape_cli.datasets.pixels import WHOLE, Framing, Pixels, Rows
 
 
 class Shift(NamedTuple):
@@ -32,9 +32,15 @@ class Source(ABC):
     severities: Sequence[int] = ()
     clean: Path | None = None
     is_official_cifar10c = False
+    is_like_cifar = False  # a benchmark with the classes of CIFAR-10 or CIFAR-100, as far as it shows
+    is_public = False  # pictures that are not the user's own
 
     @abstractmethod
-    def read(self, shift: Shift, rows: Rows, size: int) -> Pixels: ...
+    def read(self, shift: Shift, rows: Rows, size: int, framing: Framing = WHOLE) -> Pixels: ...
+
+    @abstractmethod
+    def own_size(self) -> int | None:
+        """The side of the pictures, if all are square and alike."""
 
     def has(self, shift: Shift) -> bool:
         return True
@@ -55,6 +61,7 @@ class Dataset:
     size: int
     limit: int | None = None
     shuffle: bool | None = None  # None: yes, except for a benchmark whose classes are already mixed
+    framing: Framing = WHOLE
 
     @cached_property
     def shuffled(self) -> bool:
@@ -71,10 +78,10 @@ class Dataset:
 
     @cached_property
     def _plain_pixels(self) -> Pixels:
-        return self.source.read(Shift(), self.rows, self.size)
+        return self.source.read(Shift(), self.rows, self.size, self.framing)
 
     def pixels(self, shift: Shift) -> Pixels:
-        return self.source.read(shift, self.rows, self.size) if shift.corruption else self._plain_pixels
+        return self.source.read(shift, self.rows, self.size, self.framing) if shift.corruption else self._plain_pixels
 
     def sets(self, shifts: Sequence[Shift]) -> Iterator[Pixels]:
         """The images of each distinct shift, one set at a time."""

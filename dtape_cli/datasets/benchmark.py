@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from dtape_cli import assets
-from dtape_cli.datasets.arrays import CIFAR10_FOLDER, as_labels, map_array, open_npz
+from dtape_cli.datasets.arrays import CIFAR10_FOLDER, as_labels, map_array, open_npz, square_side
 from dtape_cli.datasets.base import Shift, Source
 from dtape_cli.datasets.manifest import CLEAN, LABELS, read_manifest
 from dtape_cli.datasets.names import ALL_CORRUPTIONS, CIFAR10_CLASSES, CIFAR_SIZE, CORRUPTIONS, SEVERITIES
-from dtape_cli.datasets.pixels import Pixels, Rows, as_nhwc, fit_rows
+from dtape_cli.datasets.pixels import WHOLE, Framing, Pixels, Rows, as_nhwc, fit_rows
 from dtape_cli.errors import UserError
 
 OFFICIAL_COUNT = 10_000
@@ -31,6 +31,8 @@ class BenchmarkSource(Source):
             self.corruptions, self.severities, self.count = manifest.corruptions, manifest.severities, manifest.count
             self.class_folders, self.clean = manifest.class_folders, folder / CLEAN
             self.labels = self._read_labels() if (folder / LABELS).exists() else None
+            classes = 0 if self.labels is None or self.class_folders else self.labels.max() + 1
+            self.is_like_cifar = classes in OFFICIAL_CLASS_COUNTS.values()
             return
 
         self.corruptions, self.severities = ALL_CORRUPTIONS, SEVERITIES
@@ -39,8 +41,9 @@ class BenchmarkSource(Source):
             raise UserError(f"{folder / LABELS} does not divide into five severities. Download or write it again.")
         self.labels = self._read_labels()
         self.class_count = OFFICIAL_CLASS_COUNTS.get(folder.name)
+        self.is_like_cifar = (self.class_count or self.labels.max() + 1) in OFFICIAL_CLASS_COUNTS.values()
         if self.labels[:10].tolist() == FIRST_CIFAR10_TEST_LABELS:
-            self.is_official_cifar10c = self.count == OFFICIAL_COUNT
+            self.is_public = self.is_official_cifar10c = self.count == OFFICIAL_COUNT
             self.clean = folder.parent / CIFAR10_FOLDER
 
     def _read_labels(self) -> Rows:
@@ -56,7 +59,12 @@ class BenchmarkSource(Source):
     def has(self, shift: Shift) -> bool:
         return (self._folder / f"{shift.corruption}.npy").exists()
 
-    def read(self, shift: Shift, rows: Rows, size: int) -> Pixels:
+    def own_size(self) -> int | None:
+        held = [name for name in self.corruptions if self.has(Shift(name))] or self.corruptions
+        path = self._folder / f"{held[0]}.npy"
+        return square_side(as_nhwc(map_array(path), path))
+
+    def read(self, shift: Shift, rows: Rows, size: int, framing: Framing = WHOLE) -> Pixels:
         path = self._folder / f"{shift.corruption}.npy"
         if not path.exists():
             raise UserError(f"{path} is missing. Restore it, or name the corruptions that you have with --corruption.")
@@ -66,28 +74,32 @@ class BenchmarkSource(Source):
                 f"{path} has shape {images.shape}, but the folder has {len(self.severities)} severities of "
                 f"{self.count} images. Download or write it again."
             )
-        return fit_rows(images, rows + self.count * self.severities.index(shift.severity), size, path)
+        return fit_rows(images, rows + self.count * self.severities.index(shift.severity), size, framing, path)
 
 
 class EmbeddedSource(Source):
     """Images drawn from the DDPM, and corrupted as they are read."""
 
-    name = "embedded sample (generated, model-labelled)"
+    name = assets.SAMPLE_NAME
     corruptions, severities = ALL_CORRUPTIONS, SEVERITIES
     class_count, clean = len(CIFAR10_CLASSES), assets.SAMPLE
+    is_like_cifar = is_public = True
 
     def __init__(self) -> None:
         sample = open_npz(assets.SAMPLE)
         self.count, self.labels = sample.count, sample.labels
         self._clean = sample.read(Shift(), np.arange(self.count), CIFAR_SIZE)
 
-    def read(self, shift: Shift, rows: Rows, size: int) -> Pixels:
+    def own_size(self) -> int:
+        return CIFAR_SIZE
+
+    def read(self, shift: Shift, rows: Rows, size: int, framing: Framing = WHOLE) -> Pixels:
         from dtape_cli.datasets.corruptions import corrupt  # SciPy and OpenCV are slow to import
 
         images = self._clean[: rows.max() + 1]
         if shift.corruption and shift.severity:
             images = corrupt(images, shift.corruption, shift.severity)
-        return fit_rows(images, rows, size, self.name)
+        return fit_rows(images, rows, size, framing, self.name)
 
 
 def default_corruptions(source: Source) -> list[str]:

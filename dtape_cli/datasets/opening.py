@@ -10,7 +10,7 @@ from dtape_cli.datasets.folders import FolderSource
 from dtape_cli.errors import UserError
 
 
-def open_source(data: str | Path, with_labels: bool = True) -> Source:
+def open_source(data: str | Path, with_labels: bool = True, bit_depth: int | None = None) -> Source:
     if data == EMBEDDED:
         return EmbeddedSource()
     path = Path(data).expanduser().absolute()
@@ -19,9 +19,11 @@ def open_source(data: str | Path, with_labels: bool = True) -> Source:
     if path.is_dir():
         if is_benchmark(path):
             return BenchmarkSource(path)
-        return open_cifar10(path) if (path / CIFAR10_TEST_BATCH).is_file() else FolderSource(path, with_labels)
+        if (path / CIFAR10_TEST_BATCH).is_file():
+            return open_cifar10(path)
+        return FolderSource(path, with_labels, bit_depth)
     if path.suffix.lower() == ".npz":
-        return open_npz(path, with_labels)
+        return open_npz(path, with_labels, bit_depth)
     if path.suffix.lower() == ".npy":
-        return ArraySource(path, map_array(path))
+        return ArraySource(path, map_array(path), bit_depth=bit_depth)
     raise UserError(f"dtape cannot read {path} as data. Give a folder of images, a CIFAR-10-C folder, .npy or .npz.")

@@ -1,12 +1,15 @@
 """Bringing arrays and pictures to one form: square uint8 RGB, NHWC."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from dtape_cli.errors import UserError
+from dtape_cli.datasets.depth import to_uint8, white_level
+from dtape_cli.errors import UserError, require_choice
 from dtape_cli.limits import require_memory
 
 Pixels = NDArray[np.uint8]
@@ -15,6 +18,40 @@ Rows = NDArray[np.int64]
 LUMA = (0.299, 0.587, 0.114)
 CHANNEL_COUNTS = (1, 3, 4)
 CHUNK_VALUES = 2**24
+INTERPOLATIONS = {kind.name.lower(): kind for kind in Image.Resampling}
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How a picture of another size becomes the classifier's square."""
+
+    crop: float = 1.0  # the share of the resized side that is kept
+    interpolation: str = "bicubic"
+    squash: bool = False  # resize both sides, and not just the shorter
+
+    def __post_init__(self) -> None:
+        require_choice("interpolation", self.interpolation, INTERPOLATIONS)
+        if not 0.1 <= self.crop <= 2:
+            raise UserError(f"The crop is {self.crop}. Give the share of the side that is kept, such as 0.875.")
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Framing":
+        return cls(**{field.name: settings[field.name] for field in fields(cls) if field.name in settings})
+
+    def resized(self, size: int) -> int:
+        return int(size / self.crop + 1e-6)
+
+
+WHOLE = Framing()
+
+
+def _without_alpha(array: NDArray[Any], source: object) -> NDArray[Any]:
+    if array.shape[3] == 4 and not array[..., 3].min() == array[..., 3].max() >= array[..., :3].max():
+        raise UserError(
+            f"{source} has a fourth channel that is not simply opaque, and it may be alpha, depth or another band. "
+            "Save the three channels that the classifier takes."
+        )
+    return array[..., :3]
 
 
 def as_nhwc(array: NDArray[Any], source: object) -> NDArray[Any]:
@@ -28,45 +65,28 @@ def as_nhwc(array: NDArray[Any], source: object) -> NDArray[Any]:
     if array.ndim == 4:
         first, last = array.shape[1] in CHANNEL_COUNTS, array.shape[3] in CHANNEL_COUNTS
         if first != last:
-            return array if last else np.moveaxis(array, 1, 3)
+            return _without_alpha(array if last else np.moveaxis(array, 1, 3), source)
     raise UserError(
         f"{source} has shape {array.shape}, which is not clearly a stack of images. "
         "Save it as (N, H, W, 3), (N, 3, H, W) or (N, H, W); for one image, N is 1."
     )
 
 
-def white_level(array: NDArray[Any], source: object) -> int:
-    """The value that stands for white. It is judged on the whole array, so that --limit cannot change it."""
-    if array.dtype == np.uint8:
-        return 255
-    low, high = float(array.min()), float(array.max())
-    if not np.isfinite([low, high]).all():
-        raise UserError(f"{source} contains NaN or infinite values. Remove or mend those images.")
-    if low >= -1e-3:
-        if high <= 1 + 1e-3:
-            return 1
-        if high <= 255.5 and (array.dtype.kind != "f" or high > 8):
-            return 255
-        if array.dtype.kind == "u" and array.itemsize == 2:
-            return 65535
-    raise UserError(
-        f"{source} has values from {low:.4g} to {high:.4g}, so its scale is ambiguous. Save the images as 0-255 or "
-        "as floats in [0, 1], without normalisation; --mean and --std apply that."
-    )
-
-
-def to_uint8(array: NDArray[Any], white: int) -> Pixels:
-    if array.dtype == np.uint8:
-        return array
-    return np.asarray(np.clip(array.astype(np.float32) * (255 / white), 0, 255).round(), np.uint8)
-
-
-def fit_picture(picture: Image.Image, size: int) -> Pixels:
-    """Lay transparent parts on white, resize the short side to `size`, and crop the centre."""
+def fit_picture(picture: Image.Image, size: int, framing: Framing = WHOLE) -> Pixels:
+    """Lay transparent parts on white, resize, and crop the centre. A picture of the right size is left as it is."""
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     picture = picture.convert("RGB")
-    return np.asarray(picture if picture.size == (size, size) else ImageOps.fit(picture, (size, size)))
+    if picture.size == (size, size):
+        return np.asarray(picture)
+    if framing == WHOLE:
+        return np.asarray(ImageOps.fit(picture, (size, size)))
+    # Rounded as torchvision's Resize and CenterCrop do.
+    short = framing.resized(size)
+    width, height = (short if framing.squash else short * side // min(picture.size) for side in picture.size)
+    left, top = round((width - size) / 2), round((height - size) / 2)
+    resized = picture.resize((width, height), INTERPOLATIONS[framing.interpolation])
+    return np.asarray(resized.crop((left, top, left + size, top + size)))
 
 
 def allocate(count: int, size: int, source: object) -> Pixels:
@@ -74,15 +94,17 @@ def allocate(count: int, size: int, source: object) -> Pixels:
     return np.empty((count, size, size, 3), np.uint8)
 
 
-def fit_rows(array: NDArray[Any], rows: Rows, size: int, source: object) -> Pixels:
+def fit_rows(
+    array: NDArray[Any], rows: Rows, size: int, framing: Framing, source: object, white: int | None = None
+) -> Pixels:
     """Read some rows of an array of images, which may be mapped from a file."""
     array = as_nhwc(array, source)
-    fitted, white = allocate(len(rows), size, source), white_level(array, source)
-    needs_fitting = array.shape[1:3] != (size, size) or array.shape[3] == 4
+    fitted = allocate(len(rows), size, source)
+    white = white or white_level(array, source)
     step = max(1, CHUNK_VALUES // max(array[0].size, fitted[0].size))
     for start in range(0, len(rows), step):
         chunk = to_uint8(array[rows[start : start + step]], white)
-        if needs_fitting:
-            chunk = np.stack([fit_picture(Image.fromarray(np.squeeze(image)), size) for image in chunk])
+        if array.shape[1:3] != (size, size):
+            chunk = np.stack([fit_picture(Image.fromarray(np.squeeze(image)), size, framing) for image in chunk])
         fitted[start : start + step] = chunk
     return fitted

@@ -11,9 +11,9 @@ from dtape_cli.datasets.manifest import CLEAN, LABELS, Manifest, read_manifest
 from dtape_cli.datasets.names import ALL_CORRUPTIONS
 from dtape_cli.datasets.pixels import Pixels, Rows
 from dtape_cli.errors import UserError
-from dtape_cli.files import PARTIAL, atomic_file, remove_partial_files, require_writable
+from dtape_cli.files import atomic_file, partial_files, remove_partial_files, require_writable
 from dtape_cli.limits import require_disk
-from dtape_cli.progress import Progress
+from dtape_cli.progress import Progress, log
 
 
 def source_digest(pixels: Pixels, labels: Rows | None) -> str:
@@ -24,8 +24,35 @@ def source_digest(pixels: Pixels, labels: Rows | None) -> str:
 
 def require_empty_folder(folder: Path, force: bool) -> None:
     require_writable(folder)
-    if not force and any(path.suffix != PARTIAL for path in folder.iterdir()):
+    if not force and set(folder.iterdir()) - set(partial_files(folder)):
         raise UserError(f"{folder} is not empty. Choose another folder, or add --force to write over it.")
+
+
+def _make_room(folder: Path, plan: Manifest, files: list[str], force: bool) -> Manifest:
+    """Remove what is about to be written anew, and nothing else. Returns the manifest that the folder will have."""
+    found = read_manifest(folder) if folder.is_dir() else None
+    if found and replace(found, complete=False, corruptions=plan.corruptions) == plan:  # the same images
+        begun = [name for name in found.corruptions if found.complete or (folder / f"{name}.npy").exists()]
+        plan = replace(plan, corruptions=list(dict.fromkeys([*begun, *plan.corruptions])))
+        vouched = [LABELS, CLEAN, *(f"{name}.npy" for name in found.corruptions)]
+        in_the_way = [name for name in files if name not in vouched and (folder / name).exists()]
+        if in_the_way:
+            require_empty_folder(folder, force)
+    else:
+        require_empty_folder(folder, force)
+        in_the_way = [name for name in files if (folder / name).exists()]
+        if kept := [name for name in (LABELS, CLEAN) if name not in files and (folder / name).exists()]:
+            raise UserError(f"{folder / kept[0]} belongs to other images. Remove it, or choose another folder.")
+        others = [
+            name for name in ALL_CORRUPTIONS if name not in plan.corruptions and (folder / f"{name}.npy").exists()
+        ]
+        if others:
+            log.warning(f"{', '.join(others)} in {folder} were made otherwise. They stay, but are no part of this set.")
+        if in_the_way:  # while old arrays remain, the manifest must neither vouch for them nor invite a resume
+            replace(plan, source_digest="").write(folder)
+    for name in in_the_way:
+        (folder / name).unlink()
+    return plan
 
 
 def write_benchmark(
@@ -37,17 +64,11 @@ def write_benchmark(
     clean: Pixels | None,
     force: bool,
 ) -> None:
-    found = read_manifest(folder) if folder.is_dir() else None
-    if found is None or replace(found, complete=False) != plan:
-        require_empty_folder(folder, force)
-        if found is not None or force:
-            # While old arrays remain, the manifest must neither vouch for them nor invite a resume.
-            replace(plan, source_digest="").write(folder)
-            for name in (LABELS, CLEAN, *(f"{corruption}.npy" for corruption in ALL_CORRUPTIONS)):
-                (folder / name).unlink(missing_ok=True)
-
+    asked = plan.corruptions
+    extras = [name for name, content in ((LABELS, labels), (CLEAN, clean)) if content is not None]
+    plan = _make_room(folder, plan, [*extras, *(f"{name}.npy" for name in asked)], force)
     shape = (len(plan.severities) * plan.count, size, size, 3)
-    left = [name for name in plan.corruptions if not (folder / f"{name}.npy").exists()]
+    left = [name for name in asked if not (folder / f"{name}.npy").exists()]
     require_disk(len(left) * int(np.prod(shape)), folder, f"Writing {len(left)} corruptions")
     remove_partial_files(folder)
     plan.write(folder)

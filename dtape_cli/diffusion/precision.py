@@ -35,8 +35,8 @@ CALIBRATION_LEVELS = (0.1, 0.22, 0.5)
 ENGINE_VERSION = 1
 
 
-def choose_precision(requested: str | None, device: torch.device, sampler: Sampler, images: int) -> str:
-    """`images` counts the whole stream, cached or not, so that a resumed or split job chooses alike."""
+def choose_precision(requested: str | None, device: torch.device, sampler: Sampler, images: int | None) -> str:
+    """`images` counts the whole stream, cached or not, so that a resumed or split job chooses alike. None: unknown."""
     if sampler.passes == 0:
         return "fp32"
     if requested == "int8" and (sampler.needs_gradient or not has_fast_int8(device)):
@@ -45,7 +45,7 @@ def choose_precision(requested: str | None, device: torch.device, sampler: Sampl
         return requested
     if device.type != "cpu":
         return "fp16"
-    if isinstance(sampler, Fast) and images >= WORTH_PREPARING_FROM:
+    if isinstance(sampler, Fast) and (images is None or images >= WORTH_PREPARING_FROM):
         return "int8" if has_fast_int8(device) else "bf16" if has_fast_bf16(device) else "fp32"
     return "fp32"
 

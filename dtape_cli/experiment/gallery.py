@@ -36,7 +36,7 @@ def collect_gallery(
     if clean is None and dataset.source.clean is not None and dataset.source.clean.exists():
         clean = open_source(dataset.source.clean)
     if clean is not None and clean.count == dataset.source.count:
-        gallery["clean"] = clean.read(Shift(), dataset.rows[np.concatenate(places)], dataset.size)
+        gallery["clean"] = clean.read(Shift(), dataset.rows[np.concatenate(places)], dataset.size, dataset.framing)
     gallery["corrupted" if hardest[0].corruption else "original"] = corrupted
     return gallery | {"projected": projector.read(sampler, corrupted)}
 
@@ -49,11 +49,17 @@ def write_gallery(runs: Path, record: Record, gallery: Gallery) -> str:
     return name
 
 
+def gallery_paths(runs: Path) -> list[Path]:
+    return sorted((runs / FOLDER).glob(f"{'[0-9a-f]' * 16}.npz"))
+
+
 def read_gallery(runs: Path, name: str) -> Gallery | None:
     path = runs / FOLDER / Path(name).name
+    if not path.exists():  # pruned
+        return None
     try:
         with np.load(path) as archive:
             return dict(archive)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-        log.warning(f"Left out the gallery {path}, which is missing or damaged.")
+        log.warning(f"Left out the gallery {path}, which is damaged.")
         return None

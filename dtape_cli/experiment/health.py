@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from dtape_cli.progress import log
 
 WINDOW = 256  # the latest images that both models saw
-ENOUGH_TO_JUDGE = 64
+ENOUGH_IMAGES, FEWEST_IMAGES = 64, 16  # to judge well, and to judge at all
+LIKE_THE_FROZEN = 80  # an agreement, in percent, at which a narrow spread is not of the method's making
 EXPECTED_SPREAD = 5  # at least, so that a collapse in the very first batches shows too
 
 
@@ -42,11 +43,12 @@ class Health:
 
     def observe(self, adapted: list[int], frozen: list[int]) -> None:
         self.adapted, self.frozen = (self.adapted + adapted)[-WINDOW:], (self.frozen + frozen)[-WINDOW:]
-        if self.collapsed or self.classes_may_be_few or len(self.adapted) < ENOUGH_TO_JUDGE:
+        if self.collapsed or self.classes_may_be_few or len(self.adapted) < FEWEST_IMAGES:
             return
         self.widest = max(self.widest, min(self.classes, EXPECTED_SPREAD), self.spread, spread(self.frozen))
         # Agreement alone tells little: under a strong shift it is the frozen model that is wrong, or collapsed.
-        if self.spread < self.widest / 3 or (self.spread < 1.5 and self.agreement < 50):
+        has_narrowed = self.spread < self.widest / 3 and self.agreement < LIKE_THE_FROZEN
+        if has_narrowed or (self.spread < 1.5 and self.agreement < 50):
             self.collapsed = True
             log.warning(
                 f"The predictions have collapsed: {self}. Unless the images are of so few classes, lower --lr or "

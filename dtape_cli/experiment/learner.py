@@ -11,19 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from dtape_cli.classifiers.classifier import Classifier
-from dtape_cli.classifiers.statistics import BlendWithSource, source_share
+from dtape_cli.classifiers.statistics import blending_with_source, source_share
 from dtape_cli.devices import has_fast_bf16
-from dtape_cli.errors import UserError, require_choice
-from dtape_cli.experiment.health import Health
+from dtape_cli.errors import UserError, explained, require_choice
+from dtape_cli.experiment.health import ENOUGH_IMAGES, Health
 from dtape_cli.methods.registry import MethodChoice
 
 PROBED = 32  # images of each batch that the frozen model also sees
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
-def uses_bf16(precision: str, choice: MethodChoice, device: torch.device) -> bool:
+def uses_bf16(precision: str, choice: MethodChoice, model: Classifier) -> bool:
     require_choice("classifier precision", precision, ("auto", "fp32", "bf16"))
-    return precision == "bf16" or (precision == "auto" and choice.kind.prefers_bf16 and has_fast_bf16(device))
+    pays = choice.kind.prefers_bf16 and has_fast_bf16(model.mean.device) and model.takes_bf16
+    return precision == "bf16" or (precision == "auto" and pays)
 
 
 def _is_plain(value: object) -> bool:
@@ -43,7 +44,7 @@ class Learner:
         self,
         source: Classifier,
         choice: MethodChoice,
-        batch_size: int | None,
+        batch_size: int | None,  # None: that of the first batch
         seed: int,
         bf16: bool,
         is_sorted: bool = False,
@@ -78,9 +79,13 @@ class Learner:
     def __call__(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
         self.steps += 1
         # A short batch leans on the source's statistics. A small batch size that was asked for is left as it is.
-        share = source_share(len(x)) if self.batch_size is None or len(x) < self.batch_size else 0.0
-        guard = BlendWithSource(share) if share or len(x) == 1 else nullcontext()
-        with self._own_random_state(), torch.enable_grad(), guard:
+        self.batch_size = self.batch_size or len(x)
+        share = source_share(len(x)) if len(x) < self.batch_size else 0.0
+        guard = blending_with_source(self.method, share, len(x)) if share or len(x) == 1 else nullcontext()
+        # A fault in a method of the user's own keeps its traceback.
+        failure = f"The method {self.choice.name} cannot run this classifier", "Choose another method."
+        explanation = explained(*failure) if self.choice.code_digest is None else nullcontext()
+        with self._own_random_state(), torch.enable_grad(), guard, explanation:
             logits = self.method(x, views)
         if not isinstance(logits, Tensor) or logits.shape != (len(x), self.source.classes):
             raise UserError(f"The method {self.choice.name} must return logits of shape (images, classes). Mend it.")
@@ -88,7 +93,8 @@ class Learner:
         if not logits.softmax(1).isfinite().all():
             raise UserError(f"The method {self.choice.name} diverged: its logits are not finite. Lower --lr.")
         if self.method.adapts:
-            self.health.observe(logits[:PROBED].argmax(1).tolist(), self.source(x[:PROBED]).argmax(1).tolist())
+            probed = max(PROBED, ENOUGH_IMAGES - len(self.health.adapted))
+            self.health.observe(logits[:probed].argmax(1).tolist(), self.source(x[:probed]).argmax(1).tolist())
         return logits
 
     def _attributes(self) -> dict[str, Any]:

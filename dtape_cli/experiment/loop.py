@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,6 +34,7 @@ class Outcome:
     batch: int = 0
     seconds: float = 0.0
     batches: dict[str, list[float | None]] = field(default_factory=dict)  # a column a measure
+    parts: dict[str, int] = field(default_factory=dict)  # the images that each of the method's parts served
 
     def note_batch(self, **measures: float | None) -> None:
         for name, value in measures.items():
@@ -100,6 +102,7 @@ class Loop:
         np.random.seed(learner.step_seed())
         x, *views = (to_tensor(pixels[positions], learner.device) for pixels in inputs)
         confidences, predictions = (found.cpu() for found in learner(x, views).float().softmax(1).max(1))
+        self.outcome.parts = dict(Counter(self.outcome.parts) + Counter(learner.method.parts))
         self.outcome.seconds += time.perf_counter() - started
 
         places = torch.from_numpy(positions + block.segments.start * self.count)

@@ -2,16 +2,17 @@
 
 import csv
 import io
-from pathlib import Path
 
 from dtape_cli.datasets.base import Dataset
 from dtape_cli.experiment.loop import Outcome
 from dtape_cli.experiment.streams import Stream
-from dtape_cli.files import atomic_file
+from dtape_cli.files import Output, atomic_file
 from dtape_cli.text import spreadsheet_text
 
 
-def write_predictions(path: Path, dataset: Dataset, stream: Stream, outcome: Outcome, names: dict[int, str]) -> None:
+def write_predictions(
+    output: Output, dataset: Dataset, stream: Stream, outcome: Outcome, names: dict[int, str]
+) -> None:
     files, is_benchmark = dataset.source.paths, bool(dataset.source.corruptions)
     header = ["path" if files else "index", "prediction", "confidence"]
     header += ["class_name"] * bool(names) + ["corruption", "severity"] * is_benchmark + ["round"] * (stream.rounds > 1)
@@ -20,7 +21,7 @@ def write_predictions(path: Path, dataset: Dataset, stream: Stream, outcome: Out
     corruptions = [shift.corruption for shift in stream.shifts]
     segments = sorted(enumerate(stream.segments), key=lambda s: (s[1].round, corruptions.index(s[1].shift.corruption)))
 
-    with atomic_file(path) as file:
+    with atomic_file(output.path, output.overwrite) as file:
         text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
         writer = csv.writer(text)
         writer.writerow(header)

@@ -14,7 +14,7 @@ from dtape_cli.files import write_atomically
 from dtape_cli.progress import log
 
 FORMAT_VERSION = 1
-LIBRARIES = ("torch", "torchvision", "diffusers", "numpy", "scikit-learn")
+LIBRARIES = ("torch", "torchvision", "timm", "transformers", "diffusers", "numpy", "scikit-learn")
 
 Record = dict[str, Any]
 
@@ -29,7 +29,10 @@ def table_key(record: Record) -> str:
 
 
 def row_key(record: Record) -> str:
-    return digest_of([record["method"], _without(record["projection"], "diffusion")])
+    method = record["method"]
+    if method.get("version") == 1:  # which records from before methods had versions leave unsaid
+        method = _without(method, "version")
+    return digest_of([method, _without(record["projection"], "diffusion")])
 
 
 def record_name(record: Record) -> str:

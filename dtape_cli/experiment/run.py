@@ -1,21 +1,17 @@
 """One run: a method on a stream, from its projections to its record."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from statistics import fmean
-
-import numpy as np
 
 from dtape_cli.cache.projector import Projector
 from dtape_cli.classifiers.loading import LoadedClassifier
-from dtape_cli.classifiers.statistics import store_statistics
 from dtape_cli.classifiers.weights import serialise_weights
 from dtape_cli.datasets.base import Dataset, Shift
 from dtape_cli.datasets.pixels import Pixels, Rows
-from dtape_cli.devices import describe_device, to_tensor
+from dtape_cli.devices import describe_device
 from dtape_cli.diffusion.settings import Sampler
 from dtape_cli.errors import UserError
 from dtape_cli.experiment.gallery import collect_gallery, write_gallery
@@ -24,12 +20,11 @@ from dtape_cli.experiment.loop import Loop, Outcome
 from dtape_cli.experiment.predictions import write_predictions
 from dtape_cli.experiment.provenance import describe_inputs
 from dtape_cli.experiment.records import Record, find_record, record_name, write_record
+from dtape_cli.experiment.saving import choose_saved_model
 from dtape_cli.experiment.streams import Stream
-from dtape_cli.files import claimed_file, require_writable
+from dtape_cli.files import Output, require_writable
 from dtape_cli.methods.registry import MethodChoice
 from dtape_cli.workspace import Workspace
-
-IMAGES_FOR_SAVED_STATISTICS, BATCH_FOR_SAVED_STATISTICS = 2000, 200
 
 
 @dataclass
@@ -44,6 +39,7 @@ class Run:
     samplers: Sequence[Sampler]
     projector: Projector
     bf16: bool
+    keeps_gallery: bool
 
     def __post_init__(self) -> None:
         if self.stream.setting == "correlated" and self.labels is None:
@@ -86,7 +82,7 @@ class Run:
         pixels = self.dataset.pixels(shift)
         return [pixels, *(self.projector.read(sampler, pixels) for sampler in self.samplers)]
 
-    def execute(self, predictions: Path | None = None, save_model: Path | None = None) -> Record:
+    def execute(self, predictions: Output | None = None, save_model: Output | None = None) -> Record:
         require_writable(self.workspace.runs)
         stream, is_sorted = self.stream, self.stream.setting == "correlated"
         learner = Learner(self.classifier.model, self.method, stream.batch_size, stream.seed, self.bf16, is_sorted)
@@ -95,16 +91,19 @@ class Run:
         checkpoint = self.workspace.checkpoints / f"{record_name(self.recipe)}.ckpt"
         outcome = Loop(learner, stream, self._load, len(self.dataset.rows), self.labels, checkpoint).run()
 
-        record = self.recipe | {"result": self._summarise(outcome, learner), "batches": outcome.batches}
-        if self.samplers:
+        result = self._summarise(outcome, learner)
+        writing_model: AbstractContextManager[None] = nullcontext()
+        if save_model:
+            saved = choose_saved_model(self.classifier.model, learner, self.dataset, stream, outcome, self.labels)
+            result["saved_model"] = saved.describe()
+            content = serialise_weights(saved.model.net, self.classifier.preprocessing.in_full())
+            writing_model = save_model.claimed(content, self.workspace.checkpoints)
+        record = self.recipe | {"result": result, "batches": outcome.batches}
+        if self.samplers and self.keeps_gallery:
             gallery = collect_gallery(self.dataset, stream.shifts, self.samplers[0], self.projector)
             record["gallery"] = write_gallery(self.workspace.runs, record, gallery)
         path = write_record(self.workspace.runs, record, describe_device(learner.device))
-        with (
-            claimed_file(save_model, self._saved_model(learner), self.workspace.checkpoints)
-            if save_model
-            else nullcontext()
-        ):
+        with writing_model:
             if predictions:
                 write_predictions(predictions, self.dataset, stream, outcome, self.class_names)
         checkpoint.unlink(missing_ok=True)
@@ -133,15 +132,5 @@ class Run:
             "seconds": outcome.seconds,
             "segments": segments,
             "health": health if learner.method.adapts else None,
+            "parts": {part: 100 * count / outcome.predictions.numel() for part, count in outcome.parts.items()},
         }
-
-    def _saved_model(self, learner: Learner) -> bytes:
-        """With the statistics of the last segment, or of the whole mixture in the mixed setting."""
-        rng, block = np.random.default_rng(0), self.stream.blocks[-1]
-        chosen = rng.permutation(len(self.dataset.rows))[: -(-IMAGES_FOR_SAVED_STATISTICS // len(block.segments))]
-        latest = np.concatenate([self.dataset.pixels(self.stream.segments[n].shift)[chosen] for n in block.segments])
-        batches = np.array_split(rng.permutation(latest), -(-len(latest) // BATCH_FOR_SAVED_STATISTICS))
-        model = learner.method.model
-        model.use_bf16 = False
-        store_statistics(model, (to_tensor(batch, learner.device) for batch in batches))
-        return serialise_weights(model.net, self.classifier.preprocessing)

@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dtape_cli.classifiers.classifier import Classifier
+from dtape_cli.classifiers.copying import frozen_copy
 from dtape_cli.classifiers.statistics import use_batch_statistics
 from dtape_cli.methods.augmentation import contrastive_view, flip_some
 from dtape_cli.methods.base import Method
-from dtape_cli.methods.updates import follow, frozen_copy, take_step
+from dtape_cli.methods.updates import follow, take_step
 
 STATISTICS_MOMENTUM = 0.1
 

@@ -1,11 +1,13 @@
 """What a method is."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from torch import Tensor, nn
 
 from dtape_cli.classifiers.classifier import Classifier
+from dtape_cli.classifiers.copying import frozen_copy
+from dtape_cli.classifiers.statistics import batch_norms, store_statistics
 from dtape_cli.diffusion.settings import Sampler
 
 
@@ -18,11 +20,21 @@ class Method(nn.Module):
     projections: ClassVar[Sequence[Sampler]] = ()  # the views that it needs
     adapts: ClassVar[bool] = True  # whether its health is worth watching
     prefers_bf16: ClassVar[bool] = False  # whether it costs enough for the small loss of precision to pay
+    guards_itself: ClassVar[bool] = False  # whether it stays with the frozen model where adapting would do harm
+    version: ClassVar[int] = 1  # raise it whenever the same options give other results
 
     def __init__(self, model: Classifier) -> None:
         super().__init__()
         self.model = model  # the network that --save-model writes
+        self.parts: dict[str, int] = {}  # if it chooses among parts: the images of the last batch that each served
 
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
         """Return logits for the images `x`, and learn from them. `views` are their projections."""
         raise NotImplementedError
+
+    def export(self, batches: Iterable[Tensor]) -> Classifier:
+        """A model to run frozen on images like these. If it used batch statistics, theirs become its stored ones."""
+        model = frozen_copy(self.model)
+        if any(layer.training for layer in batch_norms(self.model)):
+            store_statistics(model, batches)
+        return model.eval()

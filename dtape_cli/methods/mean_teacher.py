@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from dtape_cli.classifiers.classifier import Classifier
+from dtape_cli.classifiers.copying import frozen_copy
 from dtape_cli.classifiers.statistics import use_batch_statistics
 from dtape_cli.methods.augmentation import augment
 from dtape_cli.methods.base import Method
 from dtape_cli.methods.losses import confidence
-from dtape_cli.methods.updates import adam, follow, frozen_copy, restore_at_random, take_step
+from dtape_cli.methods.updates import adam, follow, restore_at_random, take_step
 
 
 class MeanTeacher(Method):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dtape_cli.classifiers.classifier import Classifier
+from dtape_cli.classifiers.copying import frozen_copy
 from dtape_cli.classifiers.statistics import batch_norms
 from dtape_cli.errors import UserError, require_choice
 from dtape_cli.methods.adacontrast import AdaContrast
@@ -16,12 +17,11 @@ from dtape_cli.methods.bn_ensemble import BnEnsemble
 from dtape_cli.methods.cotta import Cotta
 from dtape_cli.methods.dda import Dda
 from dtape_cli.methods.dtape import Dtape
-from dtape_cli.methods.dtape_plus import DtapePlus, PlusDirect
+from dtape_cli.methods.plus.method import DtapePlus, PlusDirect
 from dtape_cli.methods.roid import Roid
 from dtape_cli.methods.source import Source
 from dtape_cli.methods.tent import Tent
-from dtape_cli.methods.updates import frozen_copy
-from dtape_cli.user_code import is_file_spec, load_from_file, short_spec
+from dtape_cli.user_code import UserCode, is_file_spec, short_spec
 
 METHODS: dict[str, type[Method]] = {
     "source": Source, "bn": Bn, "dda": Dda, "tent": Tent, "roid": Roid, "adacontrast": AdaContrast, "cotta": Cotta,
@@ -52,7 +52,14 @@ class MethodChoice:
         return options | self.given
 
     def build(self, model: Classifier) -> Method:
-        return self.kind(frozen_copy(model), **self.options_for(model))
+        if model.stray_layer and self.kind.adapts:
+            raise UserError(
+                f"The classifier runs a {model.stray_layer} that is none of its submodules, so it cannot be adapted. "
+                "Make each layer an attribute, and use nn.ModuleList in place of a list."
+            )
+        # Nothing changes a source model, so it also runs where it cannot be copied.
+        own = model if self.kind is Source else frozen_copy(model)
+        return self.kind(own, **self.options_for(model))
 
     def describe(self, model: Classifier) -> dict[str, Any]:
         options, defaults = self.options_for(model), default_options(self.kind)
@@ -62,6 +69,7 @@ class MethodChoice:
             "label": f"{self.name}({', '.join(changed)})" if changed else self.name,
             "options": json.loads(json.dumps(options, default=repr)),
             "code_digest": self.code_digest,
+            "version": self.kind.version,
         }
 
 
@@ -82,7 +90,9 @@ def choose_method(spec: str | type[Method], options: dict[str, Any] | None = Non
     if not isinstance(spec, str):
         name, kind, digest = spec.__name__, spec, ""
     elif is_file_spec(spec):
-        name, (kind, digest) = short_spec(spec), load_from_file(spec)
+        code = UserCode(spec)
+        name, kind = short_spec(spec), code.load()
+        digest = code.digest()
     else:
         require_choice("method", spec, METHODS)
         name, kind, digest = spec, METHODS[spec], None

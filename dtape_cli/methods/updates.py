@@ -1,24 +1,16 @@
 """Changing weights: optimiser steps, moving averages and restores, each fused over all parameters."""
 
-import copy
 from collections.abc import Iterable
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from dtape_cli.errors import UserError
 
-Module = TypeVar("Module", bound=nn.Module)
-
-
-def frozen_copy(model: Module) -> Module:
-    return copy.deepcopy(model).requires_grad_(False)
-
 
 def adam(parameters: Iterable[Tensor], lr: float) -> torch.optim.Optimizer:
     """Unfreezes the parameters, and returns their optimiser."""
-    trained = [parameter.requires_grad_() for parameter in parameters]
+    trained = [parameter.requires_grad_() for parameter in parameters if parameter.is_floating_point()]
     if not trained:
         raise UserError("This method trains normalisation layers, and the classifier has none. Choose another method.")
     return torch.optim.Adam(trained, lr=lr, fused=True)

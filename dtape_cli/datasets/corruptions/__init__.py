@@ -1,6 +1,6 @@
-"""The corruptions of CIFAR-10-C (Hendrycks and Dietterich, 2019), seeded and batched.
+"""The corruptions of CIFAR-10-C and ImageNet-C (Hendrycks and Dietterich, 2019), seeded and batched.
 
-Each takes float NHWC images in [0, 1], a level (the severity less one) and a generator.
+Each takes float NHWC images in [0, 1], a level and a generator.
 """
 
 import zlib
@@ -9,9 +9,11 @@ import numpy as np
 
 from dtape_cli.datasets.corruptions import blur, digital, noise, weather
 from dtape_cli.datasets.corruptions.filters import truncate
+from dtape_cli.datasets.corruptions.levels import LARGEST_SMALL, Level
 from dtape_cli.datasets.pixels import Pixels
 
-CHUNK = 100
+CHUNK = 100  # small images
+SAVED_QUALITY = 85  # ImageNet-C's files are JPEGs
 
 _BY_NAME = {
     function.__name__: function
@@ -27,10 +29,13 @@ _BY_NAME = {
 
 def corrupt(pixels: Pixels, name: str, severity: int, seed: int = 0) -> Pixels:
     """An image's draws do not depend on how many images follow it, so a longer set extends a shorter one."""
+    level = Level(severity, is_large=pixels.shape[1] > LARGEST_SMALL)
+    length = 1 if level.is_large else CHUNK
     corrupted = np.empty_like(pixels)
-    for start in range(0, len(pixels), CHUNK):
-        chunk = pixels[start : start + CHUNK]
-        full = np.resize(chunk, (CHUNK, *chunk.shape[1:]))
+    for start in range(0, len(pixels), length):
+        chunk = pixels[start : start + length]
+        full = np.resize(chunk, (length, *chunk.shape[1:]))
         rng = np.random.default_rng([seed, zlib.crc32(name.encode()), severity, start])
-        corrupted[start : start + CHUNK] = truncate(_BY_NAME[name](full / 255, severity - 1, rng))[: len(chunk)]
+        done = truncate(_BY_NAME[name](full / 255, level, rng))[: len(chunk)]
+        corrupted[start : start + length] = digital.through_jpeg(done, SAVED_QUALITY) if level.is_large else done
     return corrupted

@@ -6,27 +6,40 @@ from numpy.random import Generator
 
 from dtape_cli.datasets.corruptions.filters import Floats, gaussian, mean_of_zooms, streak, truncate
 from dtape_cli.datasets.corruptions.frost_texture import frost_texture
+from dtape_cli.datasets.corruptions.levels import Level
 from dtape_cli.datasets.pixels import LUMA, Pixels
 
 WATER, MUD = np.array([175, 238, 238]) / 255, np.array([63, 42, 20]) / 255
 
 
-def snow(x: Floats, level: int, rng: Generator) -> Floats:
-    mean, spread, zoom, threshold, radius, sigma, kept = (
-        (0.1, 0.2, 1, 0.6, 8, 3, 0.95),
-        (0.1, 0.2, 1, 0.5, 10, 4, 0.9),
-        (0.15, 0.3, 1.75, 0.55, 10, 4, 0.9),
-        (0.25, 0.3, 2.25, 0.6, 12, 6, 0.85),
-        (0.3, 0.3, 1.25, 0.65, 14, 12, 0.8),
-    )[level]
+def snow(x: Floats, level: Level, rng: Generator) -> Floats:
+    mean, spread, zoom, threshold, radius, sigma, kept = level.pick(
+        (
+            (0.1, 0.2, 1, 0.6, 8, 3, 0.95),
+            (0.1, 0.2, 1, 0.5, 10, 4, 0.9),
+            (0.15, 0.3, 1.75, 0.55, 10, 4, 0.9),
+            (0.25, 0.3, 2.25, 0.6, 12, 6, 0.85),
+            (0.3, 0.3, 1.25, 0.65, 14, 12, 0.8),
+        ),
+        (
+            (0.1, 0.3, 3, 0.5, 10, 4, 0.8),
+            (0.2, 0.3, 2, 0.5, 12, 4, 0.7),
+            (0.55, 0.3, 4, 0.9, 12, 8, 0.7),
+            (0.55, 0.3, 4.5, 0.85, 12, 8, 0.65),
+            (0.55, 0.3, 2.5, 0.85, 12, 12, 0.55),
+        ),
+    )
     flakes = mean_of_zooms(rng.normal(mean, spread, (*x.shape[:3], 1)), [zoom])
     flakes = streak(truncate(flakes * (flakes >= threshold)) / 255, radius, sigma, rng.uniform(-135, -45, len(x)))
     whitened = np.maximum(x, 1.5 * (x @ LUMA)[..., None] + 0.5)
     return np.asarray(kept * x + (1 - kept) * whitened + flakes + flakes[:, ::-1, ::-1])
 
 
-def frost(x: Floats, level: int, rng: Generator) -> Floats:
-    kept, added = ((1, 0.2), (1, 0.3), (0.9, 0.4), (0.85, 0.4), (0.75, 0.45))[level]
+def frost(x: Floats, level: Level, rng: Generator) -> Floats:
+    kept, added = level.pick(
+        ((1, 0.2), (1, 0.3), (0.9, 0.4), (0.85, 0.4), (0.75, 0.45)),
+        ((1, 0.4), (0.8, 0.6), (0.7, 0.7), (0.65, 0.7), (0.6, 0.75)),
+    )
     side = x.shape[1]
     pane = frost_texture(side + 352)
     corners = rng.integers(0, len(pane) - side, (len(x), 2))
@@ -49,8 +62,10 @@ def _plasma(count: int, side: int, decay: float, rng: Generator) -> Floats:
     return np.asarray(heights / heights.max((1, 2), keepdims=True))[:, :side, :side, None]
 
 
-def fog(x: Floats, level: int, rng: Generator) -> Floats:
-    density, decay = ((0.2, 3), (0.5, 3), (0.75, 2.5), (1, 2), (1.5, 1.75))[level]
+def fog(x: Floats, level: Level, rng: Generator) -> Floats:
+    density, decay = level.pick(
+        ((0.2, 3), (0.5, 3), (0.75, 2.5), (1, 2), (1.5, 1.75)), ((1.5, 2), (2, 2), (2.5, 1.7), (2.5, 1.5), (3, 1.4))
+    )
     peak = x.max((1, 2, 3), keepdims=True)
     return np.asarray((x + density * _plasma(len(x), x.shape[1], decay, rng)) * peak / (peak + density))
 
@@ -64,14 +79,23 @@ def _water_drops(liquid: Pixels) -> Floats:
     return np.asarray(drops / max(drops.max(), 1))
 
 
-def spatter(x: Floats, level: int, rng: Generator) -> Floats:
-    mean, spread, sigma, threshold, strength, is_mud = (
-        (0.62, 0.1, 0.7, 0.7, 0.5, False),
-        (0.65, 0.1, 0.8, 0.7, 0.5, False),
-        (0.65, 0.3, 1, 0.69, 0.5, False),
-        (0.65, 0.1, 0.7, 0.69, 0.6, True),
-        (0.65, 0.1, 0.5, 0.68, 0.6, True),
-    )[level]
+def spatter(x: Floats, level: Level, rng: Generator) -> Floats:
+    mean, spread, sigma, threshold, strength, is_mud = level.pick(
+        (
+            (0.62, 0.1, 0.7, 0.7, 0.5, False),
+            (0.65, 0.1, 0.8, 0.7, 0.5, False),
+            (0.65, 0.3, 1, 0.69, 0.5, False),
+            (0.65, 0.1, 0.7, 0.69, 0.6, True),
+            (0.65, 0.1, 0.5, 0.68, 0.6, True),
+        ),
+        (
+            (0.65, 0.3, 4, 0.69, 0.6, False),
+            (0.65, 0.3, 3, 0.68, 0.6, False),
+            (0.65, 0.3, 2, 0.68, 0.5, False),
+            (0.65, 0.3, 1, 0.65, 1.5, True),
+            (0.67, 0.4, 1, 0.65, 1.5, True),
+        ),
+    )
     liquid = gaussian(rng.normal(mean, spread, x.shape[:3]), sigma)
     wet = liquid >= threshold
     if is_mud:

@@ -43,13 +43,13 @@ def _typical_levels(device: torch.device) -> Tensor:
     return mean_levels(spectrum(to_tensor(sample.read(Shift(), np.arange(sample.count), CIFAR_SIZE), device)))
 
 
-def matched(spectra: Tensor, levels: Tensor, strength: float) -> Tensor:
-    """The images of a stream that has these levels, moved a share `strength` of the way to the typical ones."""
+def matched(spectra: Tensor, levels: Tensor) -> Tensor:
+    """The images of a stream that has these levels, moved to the typical ones."""
     shortfall = _typical_levels(spectra.device) - levels
     shortfall[:, 0, 0] = 0  # the mean colour is no detail, so it must not sway its neighbours
     log_gains = F.avg_pool2d(shortfall, 3, 1, 1, count_include_pad=False).clamp(-MOST_CUT, MOST_GAIN)
     log_gains[1:].clamp_(max=MOST_COLOUR_GAIN)
     log_gains[:, 0, 0] = 0  # nor they it
     dct = dct_matrix(CIFAR_SIZE, spectra.device)
-    along_axes = dct.T @ (spectra * (strength * log_gains).exp()) @ dct
+    along_axes = dct.T @ (spectra * log_gains.exp()) @ dct
     return stretch(torch.einsum("ac,nahw->nchw", _colour_axes(spectra.device), along_axes))

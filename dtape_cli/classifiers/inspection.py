@@ -1,0 +1,142 @@
+"""Trying a classifier on a few images, to learn how it must be run and to refuse what would run wrongly."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dtape_cli.classifiers.classifier import Classifier
+from dtape_cli.classifiers.copying import frozen_copy
+from dtape_cli.devices import has_fast_bf16
+from dtape_cli.errors import UserError, is_out_of_memory
+
+RESHAPES = ("View", "Squeeze", "Reshape", "UnsafeView", "Slice", "Alias", "Clone", "ToCopy", "Permute")  # in autograd
+
+
+@contextmanager
+def layers_that_run() -> Iterator[list[nn.Module]]:
+    """Every module that is called inside the block, in order, whoever owns it."""
+    layers: list[nn.Module] = []
+    with nn.modules.module.register_module_forward_pre_hook(lambda layer, _: layers.append(layer)):
+        yield layers
+
+
+def _works(model: Classifier, x: Tensor) -> bool:
+    try:
+        return bool(model(x).isfinite().all())
+    except UserError:
+        return False
+
+
+def _find_channels(model: Classifier, trial: Tensor) -> None:
+    if not _works(model, trial):
+        model.is_grey = True
+        model.is_grey = _works(model, trial)
+
+
+def _require_logits(logits: Tensor) -> None:
+    if not logits.isfinite().all():
+        raise UserError("The classifier returns NaN or infinite values. Check its weights.")
+    if (logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-4).all():
+        raise UserError("The classifier returns probabilities, and dtape needs logits. Remove its final softmax.")
+    node = logits.grad_fn
+    while node is not None and node.name().startswith(RESHAPES):
+        node = node.next_functions[0][0]
+    if node is not None and node.name().startswith("Sigmoid"):
+        raise UserError("The classifier returns probabilities, and dtape needs logits. Remove its final sigmoid.")
+
+
+def _find_head(model: Classifier, ran: list[nn.Module]) -> None:
+    names = {layer: name for name, layer in model.net.named_modules()}
+    for layer in ran:
+        if layer in names and isinstance(layer, nn.Linear | nn.Conv2d):
+            width = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+            if width == model.classes:
+                model.head = names[layer]
+    # A backbone's features are as many as its last convolution's outputs, so a head found proves nothing.
+    places = [getattr(model.net, name, None) for name in ("fc", "head", "classifier")]
+    was_removed = getattr(model.net, "num_classes", None) == 0 or ran[-1] in places
+    if was_removed and isinstance(ran[-1], nn.Identity):
+        raise UserError(
+            f"The model has no classification head: it returns {model.classes} features, and no logits. "
+            "Give it a trained head, or give --weights a fine-tuned checkpoint."
+        )
+
+
+def _graph(output: Tensor) -> set[Any]:
+    found, unseen = set(), [output.grad_fn]
+    while unseen:
+        node = unseen.pop()
+        if node is not None and node not in found:
+            found.add(node)
+            unseen += [earlier for earlier, _ in node.next_functions]
+    return found
+
+
+def _try_gradients(model: Classifier, trial: Tensor) -> Tensor:
+    """Returns logits with their graph, where the model gives one."""
+    x = trial[:2].clone().requires_grad_()
+    try:
+        with torch.enable_grad():
+            logits: Tensor = model(x)
+            model.needs_input_gradient = any(node.name().startswith("Checkpoint") for node in _graph(logits))
+            if logits.requires_grad:
+                logits.sum().backward()
+            return logits
+    except (RuntimeError, UserError) as error:
+        if is_out_of_memory(error):
+            raise
+        model.has_gradients = False
+        return model.forward(trial)
+
+
+def _set_layout(model: Classifier, layout: torch.memory_format) -> None:
+    model.layout = layout
+    for layer in model.net.modules():
+        if isinstance(layer, nn.Conv2d):
+            for weights in layer.parameters(recurse=False):
+                if weights.ndim == 4:
+                    weights.data = weights.data.clone(memory_format=layout)
+
+
+def _find_stray_layer(model: Classifier, trial: Tensor) -> None:
+    """Layers in a plain list or a global would be left out of adaptation, unnoticed."""
+    try:
+        copied = frozen_copy(model)
+    except UserError:
+        return  # a method that needs a copy says so
+    with layers_that_run() as ran:
+        copied(trial[:2])
+    own = set(copied.modules())
+    for layer in ran:
+        if layer not in own and next(layer.parameters(recurse=False), None) is not None:
+            model.stray_layer = type(layer).__name__
+
+
+@torch.no_grad()
+def inspect(model: Classifier, size: int) -> None:
+    device = model.mean.device
+    trial = torch.rand(3, 3, size, size, generator=torch.Generator().manual_seed(0)).to(device)
+    with warnings.catch_warnings(action="ignore"):
+        _find_channels(model, trial)
+        with layers_that_run() as ran:
+            logits = model(trial)
+        model.requires_grad_(False)  # now that lazy layers have their weights
+        model.classes = logits.shape[1]
+        _require_logits(logits)
+        _require_logits(_try_gradients(model, trial))
+        _find_head(model, ran)
+        _find_stray_layer(model, trial)
+        model.takes_one_image = _works(model, trial[:1])
+
+        if device.type != "mps":
+            _set_layout(model, torch.channels_last)
+            if not _works(model, trial):  # .view() on a feature map needs the default layout
+                _set_layout(model, torch.contiguous_format)
+        if has_fast_bf16(device):
+            model.use_bf16 = True
+            model.takes_bf16 = _works(model, trial)
+            model.use_bf16 = False

@@ -1,0 +1,1 @@
+"""dtape-plus, the default method. docs/method.md gives its reasons."""

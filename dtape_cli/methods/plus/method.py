@@ -1,0 +1,246 @@
+"""The method itself: judge a window of recent images, predict by what was found, and learn."""
+
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from dtape_cli.classifiers.classifier import Classifier
+from dtape_cli.classifiers.copying import frozen_copy
+from dtape_cli.classifiers.statistics import batch_norms, source_share
+from dtape_cli.diffusion.settings import PLUS_VIEWS, Sampler
+from dtape_cli.methods.base import Method
+from dtape_cli.methods.losses import cross_entropy, entropy
+from dtape_cli.methods.plus import judging
+from dtape_cli.methods.plus.drift import Reading, read
+from dtape_cli.methods.plus.evidence import clearance
+from dtape_cli.methods.plus.judging import Finding
+from dtape_cli.methods.plus.mirror import MirrorCheck
+from dtape_cli.methods.plus.norm import STORED, AdaptiveNorm, Mixture
+from dtape_cli.methods.plus.views import Views
+from dtape_cli.methods.updates import adam, follow
+
+WINDOW = 32  # images that are judged together, where batches are smaller
+IMAGES_A_STEP = 100  # smaller batches add their gradients up to this
+SHARPENING = 2  # soft targets alone let the student drift toward uncertainty
+
+Looks = dict[int, Tensor]  # logits, by the number of their view
+
+
+class DtapePlus(Method):
+    """`model` is the teacher. It sees each view as it is, and the student sees its mirror image."""
+
+    projections: ClassVar[Sequence[Sampler]] = PLUS_VIEWS
+    prefers_bf16 = True
+    guards_itself = True
+    version = 2
+
+    def __init__(
+        self,
+        model: Classifier,
+        lr: float = 0.015,  # in units of the median weight, which differs tenfold between classifiers
+        momentum: float = 0.99,
+        restore: float = 0.01,  # how far each step pulls the student back to the source
+        source_share: float = 0.6,
+        selectivity: float = 8.0,  # 0 weights all views alike
+        lopsided: float = 0.18,  # how narrow the classes may be before batch statistics must prove themselves
+        equalised: bool = True,
+        matching: bool = True,
+        mirror: bool = True,
+        shift: bool = True,
+    ) -> None:
+        super().__init__(model)
+        self.frozen, self.student = frozen_copy(model), frozen_copy(model)
+        self.frozen.use_bf16 = False  # so that staying frozen gives exactly what `source` gives
+        self.views = Views(len(self.projections), equalised, matching, shift).to(model.mean.device)
+        self.base_norm, self.balanced_norm = AdaptiveNorm(model), AdaptiveNorm(model)
+        self.teacher_norms = nn.ModuleList(AdaptiveNorm(model) for _ in range(self.views.most))
+        self.student_norms = nn.ModuleList(AdaptiveNorm(model) for _ in range(self.views.most))
+        self.mirror_check = MirrorCheck(model.classes).to(model.mean.device)
+        self.has_statistics = bool(batch_norms(model))
+        weights = torch.cat([model.mean.new_zeros(1), *(parameter.flatten() for parameter in model.parameters())]).abs()
+        self.learns = lr > 0 and model.has_gradients and bool(weights.any())
+        if self.learns:  # a pruned model's median is zero
+            self.optimiser = adam(self.student.parameters(), lr * float(weights[weights > 0].median()))
+        self.momentum, self.restore, self.mirror = momentum, restore, mirror
+        self.source_share, self.selectivity, self.lopsided = source_share, selectivity, lopsided
+        self.is_guarded = lopsided <= 1
+
+        self.window: list[Tensor] = []  # recent images, then each of their projections
+        self.unjudged, self.unlearned, self.updates = 0, 0, 0
+        self.statistics = "stored"  # or "balanced" or "batch"
+        self.weights: dict[int, float] = {}  # of the views in use; with none, the source weights see the originals
+
+    def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
+        self._remember([x, *views])
+        if 2 * self.unjudged >= len(self.window[0]):
+            logits = self._judge(self.window[0], self.window[1:])[-len(x) :]
+            self.unjudged = 0
+        else:
+            logits = self._predict(x, views)
+        self._count_parts(logits)
+        return logits
+
+    def _remember(self, batch: list[Tensor]) -> None:
+        length = max(WINDOW, len(batch[0]))
+        earlier = self.window or [part[:0] for part in batch]
+        self.window = [torch.cat(parts)[-length:].clone() for parts in zip(earlier, batch, strict=True)]
+        self.unjudged += len(batch[0])
+
+    def _judge(self, x: Tensor, projections: Sequence[Tensor]) -> Tensor:
+        """Choose the parts anew from these images, and return their logits."""
+        self.statistics, self.weights = "stored", {}
+        frozen = read(self.frozen, x)
+        if self.has_statistics and self.is_guarded and judging.is_quiet(frozen):
+            return frozen.logits
+        views = self.views.plain(x, projections)
+        finding, mixture, base = self._choose_statistics(frozen, views)
+        if finding is Finding.NO_DRIFT:
+            return frozen.logits
+
+        if self.statistics == "batch":
+            views = self.views.match(views, fit=True)
+        first = {number: self._first_look(number, view, mixture) for number, view in enumerate(views)}
+        clear = self._weigh_views(self._admitted(first, base, finding), base)
+        if not self.weights:
+            return self._unless_frozen_is_better(base, clearance(base), frozen, finding)
+
+        is_learning = self.learns and (self.statistics == "batch" or not self.has_statistics)
+        with torch.set_grad_enabled(is_learning):
+            second = {number: self._second_look(number, views[number], mixture) for number in self.weights}
+        if self.is_guarded:
+            self.mirror_check.observe(self._weighted(first), self._weighted(second))
+        logits = self._unless_frozen_is_better(self._combined(first, second), clear, frozen, finding)
+        if is_learning and self.weights:
+            self._learn(logits, second)
+        return logits
+
+    def _choose_statistics(self, frozen: Reading, views: list[Tensor]) -> tuple[Finding, Mixture, Tensor]:
+        """What the stream shows, the statistics that suit it, and the logits that a view must live up to."""
+        if not self.has_statistics:
+            return Finding.LOPSIDED, STORED, frozen.logits
+        x = views[0]
+        own = Mixture(source_share(len(x)) if len(x) < WINDOW // 2 else 0.0)
+        batch = self.base_norm(self.frozen, x, own)
+        restored = read(self.frozen, self.views.most_restored(views)) if len(views) > 1 else frozen
+        finding = judging.diagnose(frozen, restored, batch, self.lopsided) if self.is_guarded else Finding.MIXED
+        if finding is Finding.MIXED:
+            self.statistics = "batch"
+        elif finding is Finding.UNCLEAR:
+            balanced = Mixture.balanced(judging.witness(frozen, restored).logits)
+            logits = self.balanced_norm(self.frozen, x, balanced)
+            self.statistics = judging.best_statistics(frozen, batch, logits)
+            if self.statistics == "balanced":
+                return finding, balanced, logits
+        if self.statistics == "batch":
+            return finding, own._replace(near=self.source_share), batch
+        return finding, STORED, restored.logits if finding is Finding.RESTORED else frozen.logits
+
+    def _admitted(self, looks: Looks, base: Tensor, finding: Finding) -> Looks:
+        if not self.is_guarded:
+            return looks
+        if self.statistics != "stored" or finding is Finding.RESTORED:
+            return {number: logits for number, logits in looks.items() if judging.keeps_the_cue(logits, base)}
+        better = {number: logits for number, logits in looks.items() if judging.improves_on_frozen(logits, base)}
+        return better and {0: looks[0]} | better
+
+    def _weigh_views(self, looks: Looks, base: Tensor) -> float:
+        """The surer views count more. Returns their clearance; if that is short of the base's, none is used."""
+        if not looks:
+            return 0.0
+        entropies = torch.stack([entropy(logits).mean() for logits in looks.values()])
+        weights = dict(zip(looks, (-self.selectivity * entropies).softmax(0).tolist(), strict=True))
+        clear = sum(weight * clearance(looks[number]) for number, weight in weights.items())
+        if judging.matches_base(clear, base) or not self.is_guarded:
+            self.weights = weights
+        return float(clear)
+
+    def _unless_frozen_is_better(self, logits: Tensor, clear: float, frozen: Reading, finding: Finding) -> Tensor:
+        is_restored = finding is Finding.RESTORED and self.weights  # it may rightly narrow the classes
+        is_adapted = self.weights or self.statistics != "stored"
+        if not self.is_guarded or is_restored or (is_adapted and judging.beats_frozen(clear, logits, frozen)):
+            return logits
+        self.statistics, self.weights = "stored", {}
+        return frozen.logits
+
+    def _first_look(self, number: int, view: Tensor, mixture: Mixture | None = None) -> Tensor:
+        logits: Tensor = self.teacher_norms[number](self.model, self.views.shifted(view, number), mixture)
+        return logits
+
+    def _second_look(self, number: int, view: Tensor, mixture: Mixture | None = None) -> Tensor:
+        view = self.views.shifted(view, number ^ 1)
+        logits: Tensor = self.student_norms[number](self.student, view.flip(3) if self.mirror else view, mixture)
+        return logits
+
+    def _weighted(self, looks: Looks) -> Tensor:
+        return torch.stack([weight * looks[number].detach() for number, weight in self.weights.items()]).sum(0)
+
+    def _combined(self, first: Looks, second: Looks) -> Tensor:
+        plain = self._weighted(first)
+        both = (plain + self._weighted(second)) / 2
+        return torch.where(self.mirror_check.allows(plain)[:, None], both, plain)
+
+    def _norm_of_originals(self) -> AdaptiveNorm | None:
+        return {"batch": self.base_norm, "balanced": self.balanced_norm}.get(self.statistics)
+
+    @torch.no_grad()
+    def _predict(self, x: Tensor, projections: Sequence[Tensor]) -> Tensor:
+        """By the latest judgement, and with the statistics that it fitted."""
+        if not self.weights:
+            norm = self._norm_of_originals()
+            logits: Tensor = norm(self.frozen, x) if norm else self.frozen(x)
+            return logits
+        views = self.views.plain(x, projections)
+        if self.statistics == "batch":
+            views = self.views.match(views, fit=False)
+        first = {number: self._first_look(number, views[number]) for number in self.weights}
+        second = {number: self._second_look(number, views[number]) for number in self.weights}
+        return self._combined(first, second)
+
+    def _learn(self, target: Tensor, second: Looks) -> None:
+        is_taught = self.mirror_check.allows(target)
+        is_taught[: -self.unjudged] = False  # an earlier window had those
+        if not is_taught.any() or not all(logits.requires_grad for logits in second.values()):
+            return
+        for number, logits in second.items():
+            loss = (cross_entropy(SHARPENING * target, logits) * is_taught).sum()
+            norm = cast(AdaptiveNorm, self.student_norms[number])
+            with norm.in_use(self.student):  # activation checkpointing runs the layers again
+                (loss / (len(second) * max(self.unjudged, IMAGES_A_STEP))).backward()
+        self.unlearned += self.unjudged
+        if self.unlearned >= IMAGES_A_STEP:
+            self.unlearned = 0
+            self.updates += 1
+            self.optimiser.step()
+            self.optimiser.zero_grad()
+            follow(self.student.parameters(), self.frozen.parameters(), 1 - self.restore)
+            follow(self.model.parameters(), self.student.parameters(), self.momentum)
+
+    def _count_parts(self, logits: Tensor) -> None:
+        in_use = {self.views.name(number) for number in self.weights if number}
+        if self.statistics != "stored":
+            in_use.add(f"{self.statistics} statistics")
+        if self.weights and self.updates:
+            in_use.add("learning")
+        counts = dict.fromkeys(sorted(in_use), len(logits))
+        if self.weights and self.mirror:
+            counts["mirror"] = int(self.mirror_check.allows(logits).sum())
+        if not self.weights and self.statistics == "stored":
+            counts["frozen model"] = len(logits)
+        self.parts = counts
+
+    def export(self, batches: Iterable[Tensor]) -> Classifier:
+        """What last predicted from the originals, with the statistics that it had."""
+        is_teacher = 0 in self.weights
+        model = frozen_copy(self.model if is_teacher else self.frozen)
+        norm = cast(AdaptiveNorm, self.teacher_norms[0]) if is_teacher else self._norm_of_originals()
+        if norm:
+            norm.store_in(model)
+        return model
+
+
+class PlusDirect(DtapePlus):
+    """dtape-plus without projection, for images that no diffusion model fits."""
+
+    projections = ()
