@@ -1,4 +1,5 @@
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -112,6 +113,14 @@ def real_data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
     subprocess.run([sys.executable, SHARED / "unpack.py", folder], check=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def real_photos():
+    """Images at 224 pixels, and their ImageNet labels."""
+    if not SHARED.exists():
+        pytest.skip("needs the photographs in ../shared/data")
+    return runpy.run_path(SHARED / "unpack.py")["read_photos"](0, 40)
 
 
 @pytest.fixture(scope="session")

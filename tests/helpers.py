@@ -11,12 +11,18 @@ from typer.testing import CliRunner
 
 from dtape_cli.cache.shards import read_images, read_shard, shard_paths
 from dtape_cli.cli.app import app
+from dtape_cli.methods.registry import METHODS
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 RESNET20 = f"{SHARED / 'cifar_resnets.py'}:resnet20"
 NOISE = ("--corruption", "gaussian_noise")
 TWO = (*NOISE, "--corruption", "fog")
+
+
+def cheap(method):
+    """The method, with a sampler that needs no diffusion model if it projects at all."""
+    return ("--method", method, *(("--sampler", "blur") if METHODS[method].projections else ()))
 
 
 class Command:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import NOISE, TWO, python_blocks, read_csv
+from helpers import NOISE, TWO, cheap, python_blocks, read_csv
 
 from dtape_cli.datasets.corruptions import corrupt
 from dtape_cli.experiment.health import Health
@@ -27,6 +27,13 @@ class Spy(Method):
         with open(self.log, "a") as file:
             print(json.dumps({"step": self.step, "ids": (x[:, :, 0, 0] * 255).round().int().tolist()}), file=file)
         return torch.eye(10)[(x[:, 2, 0, 0] * 255).round().long() % 10]
+"""
+STUCK = """
+from dtape_cli.methods import Method
+
+class Stuck(Method):
+    def forward(self, x, views):
+        return self.model(x)[:1].expand(len(x), -1)
 """
 
 
@@ -81,7 +88,7 @@ def test_a_last_image_joins_the_batch_before(spy):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("model", ["tiny", "grouped", "Viewing"])
 def test_every_method_runs_on_every_kind_of_model_and_repeats_itself(dtape, models, tmp_path, method, model):
-    job = ("adapt", *NOISE, "--limit", 3, "--method", method, "--model", f"{models}:{model}", "--sampler", "blur")
+    job = ("adapt", *NOISE, "--limit", 3, *cheap(method), "--model", f"{models}:{model}")
     for name in ("a.csv", "b.csv"):
         dtape(*job, "--batch-size", 1 if model == "Viewing" else 200, "--predictions", tmp_path / name)
     assert len(read_csv(tmp_path / "a.csv")) == 3
@@ -112,7 +119,7 @@ def noisy(tmp_path, sample):
 
 @pytest.mark.parametrize("method", ["bn", "dtape", "dtape-plus"])
 def test_a_saved_model_run_frozen_does_as_well_as_bn(dtape, noisy, tmp_path, method):
-    dtape("adapt", *noisy, "--method", method, "--sampler", "blur", "--save-model", tmp_path / "adapted.pt")
+    dtape("adapt", *noisy, *cheap(method), "--save-model", tmp_path / "adapted.pt")
     frozen = dtape.json("adapt", *noisy, "--method", "source", "--weights", tmp_path / "adapted.pt")["mean_error"]
     bn, source = (dtape.json("adapt", *noisy, "--method", name)["mean_error"] for name in ("bn", "source"))
     assert frozen <= bn + 1 < source - 15
@@ -122,8 +129,8 @@ def test_a_saved_model_run_frozen_does_as_well_as_bn(dtape, noisy, tmp_path, met
 @pytest.mark.parametrize("method", ["bn", "dtape"])
 def test_tiny_sets_and_last_batches_are_sound(dtape, tmp_path, sample, count, method):
     np.savez(tmp_path / "few.npz", images=sample[0][1 : count + 1], labels=sample[1][1 : count + 1])
-    job = ("--data", tmp_path / "few.npz", "--model", "embedded", "--batch-size", 100, "--sampler", "blur")
-    assert dtape.json("adapt", *job, "--method", method)["mean_error"] < 15
+    job = ("--data", tmp_path / "few.npz", "--model", "embedded", "--batch-size", 100)
+    assert dtape.json("adapt", *job, *cheap(method))["mean_error"] < 15
 
 
 def test_data_sorted_by_class_is_shuffled_before_the_limit(dtape, tmp_path, sample):
@@ -154,6 +161,22 @@ def test_a_collapse_is_reported(dtape, noisy):
     assert dtape.json(*job)["health"]["collapsed"] is False
 
 
+def test_a_collapse_in_a_small_set_is_reported_and_a_lopsided_set_is_not_one(dtape, noisy, tmp_path, sample):
+    (tmp_path / "stuck.py").write_text(STUCK)
+    assert "collapsed" in dtape("adapt", *noisy, "--limit", 30, "--method", f"{tmp_path / 'stuck.py'}:Stuck").stderr
+    np.save(tmp_path / "ships.npy", sample[0][sample[1] == 8])
+    job = ("adapt", "--data", tmp_path / "ships.npy", "--model", "embedded", "--method", "plus-direct")
+    assert dtape.json(*job)["health"]["collapsed"] is False
+
+
+def test_a_benchmark_of_the_users_own_classes_gets_the_guarded_default(dtape, models, tmp_path, sample):
+    np.savez(tmp_path / "own.npz", images=sample[0][:6], labels=np.arange(6) % 3)
+    dtape("corrupt", tmp_path / "own.npz", tmp_path / "own-c", *NOISE, "--severity", 5)
+    dtape("project", "--data", tmp_path / "own-c")
+    result = dtape("adapt", "--data", tmp_path / "own-c", "--model", f"{models}:three", "--no-project")
+    assert "dtape-plus" in result.stdout and "paper" not in result.stdout
+
+
 def test_health_by_hand():
     health = Health(classes=5)
     health.observe([0, 0, 1, 1], [0, 2, 3, 4])
@@ -180,6 +203,13 @@ def test_the_documented_method_runs_and_learns(dtape, noisy, tmp_path):
         (("--option", "momentum=much"), "like its default"),
         (("--sampler", "fast", "--steps", 5), "has no --steps"),
         (("--alpha", 2), "out of range"),
+        (("--method", "tent", "--method", "bn"), "--method is given more than once"),
+        (("--lr", 0.1, "--option", "lr=0.2"), "lr is given twice"),
+        (("--method", "tent", "--sampler", "paper"), "uses no projections"),
+        (("--method", "tent", "--gallery"), "has no gallery"),
+        (("--method", "dtape-plus", "--level", 0.2), "Add --sampler"),
+        (("--setting", "mixed", "--no-shuffle"), "Leave out --no-shuffle"),
+        (("--interpolation", "cubic"), "Did you mean 'bicubic'"),
         (("--sampler", "ilvr", "--start", 1000), "last timestep is 999"),
         (("--precision", "fp8"), "Unknown precision"),
         (("--device", "cuda:99"), "--device cpu"),
@@ -212,6 +242,7 @@ def test_plain_data_needs_a_model_and_has_no_corruptions(dtape, noisy):
 def test_default_methods(dtape, noisy):
     assert dtape.json("adapt", *NOISE, "--limit", 4)["method"] == "dtape"
     assert dtape.json("adapt", *noisy, "--limit", 4)["method"] == "dtape-plus"
+    assert dtape.json("adapt", *NOISE, "--limit", 4, "--setting", "correlated")["method"] == "dtape-plus"
     assert "sampler: none; method: plus-direct" in dtape("adapt", *noisy, "--limit", 4, "--size", 48).stderr
 
 

@@ -1,12 +1,15 @@
 """The Python API, and the demo."""
 
+import numpy as np
 import pytest
 import torch
-from helpers import python_blocks
+from helpers import python_blocks, read_csv
 from PIL import Image
 
 from dtape_cli import api
 from dtape_cli.api import Adapter, UserError, project
+from dtape_cli.datasets.corruptions import corrupt
+from dtape_cli.devices import to_tensor
 from dtape_cli.diffusion import engine, precision
 
 
@@ -30,7 +33,7 @@ def test_the_api_and_the_command_share_a_cache(dtape, tiny_diffusion, images):
 
 @pytest.mark.parametrize("method", ["dtape", "dtape-plus"])
 def test_an_adapter_learns_resets_and_leaves_the_callers_things_alone(embedded, images, method):
-    model = embedded.net
+    model, images = embedded.net, 0.4 + 0.2 * images
     weights, random_state = model.head.weight.clone(), torch.get_rng_state()
     with torch.inference_mode():
         adapter = Adapter(model, method, sampler="blur", device="cpu", lr=0.01, momentum=0.5)
@@ -42,9 +45,7 @@ def test_an_adapter_learns_resets_and_leaves_the_callers_things_alone(embedded, 
 
 
 @pytest.mark.parametrize("cached", [False, True])
-def test_small_batches_add_up_to_a_job_worth_a_faster_precision(
-    tiny_model, tiny_diffusion, images, monkeypatch, tmp_path, cached
-):
+def test_an_adapter_keeps_one_precision(tiny_model, tiny_diffusion, images, monkeypatch, tmp_path, cached):
     asked, prepare = [], engine.prepare
     monkeypatch.setattr(precision, "has_fast_int8", lambda _: False)
     monkeypatch.setattr(precision, "has_fast_bf16", lambda _: True)
@@ -54,7 +55,24 @@ def test_small_batches_add_up_to_a_job_worth_a_faster_precision(
     adapter = Adapter(tiny_model.net, "dda", **place)
     for batch in images.split(100):
         adapter(batch)
-    assert asked == ["fp32", "bf16"]
+    assert asked == ["bf16"]
+
+
+@pytest.mark.parametrize("method", ["bn", "tent", "plus-direct"])
+def test_an_adapter_predicts_as_the_command_does_on_small_batches(dtape, embedded, sample, tmp_path, method):
+    pixels = corrupt(sample[0][:48], "speckle_noise", 5)
+    np.save(tmp_path / "x.npy", pixels)
+    job = ("--data", tmp_path / "x.npy", "--model", "embedded", "--method", method, "--no-shuffle", "--batch-size", 8)
+    dtape("adapt", *job, "--predictions", tmp_path / "p.csv")
+    adapter = Adapter(embedded, method, device="cpu")
+    confidences = torch.cat([adapter(x).softmax(1).amax(1) for x in to_tensor(pixels).split(8)])
+    expected = [float(row["confidence"]) for row in read_csv(tmp_path / "p.csv")]
+    assert confidences.tolist() == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_sampler_for_a_method_without_projections_is_refused(embedded):
+    with pytest.raises(UserError, match="uses no projections"):
+        Adapter(embedded, "tent", sampler="blur")
 
 
 def test_wrong_tensors_are_refused(images):

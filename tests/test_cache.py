@@ -170,9 +170,9 @@ def test_prune_shows_what_it_would_delete_and_asks(dtape):
     dtape("project", *FEW)
     dtape("project", *FEW, "--sampler", "blur")
     folder = dtape.workdir / "projections"
-    for name in (".old.partial", ".fresh.partial", "notes.txt"):
+    for name in (f".{'0' * 32}.partial", f".{'f' * 32}.partial", "notes.txt"):
         (folder / name).touch()
-    os.utime(folder / ".old.partial", (0, 0))
+    os.utime(folder / f".{'0' * 32}.partial", (0, 0))
     before = set(folder.iterdir())
     unasked = dtape.invoke("cache", "prune", "blur")
     assert unasked.exit_code == 2 and "blur-" in unasked.stderr and "--yes" in unasked.stderr
@@ -182,4 +182,4 @@ def test_prune_shows_what_it_would_delete_and_asks(dtape):
         keyboard, terminal = os.openpty()
         os.write(keyboard, f"{answer}\n".encode())
         dtape.spawn("cache", "prune", "blur", stdin=terminal, stderr=terminal)
-    assert sorted(path.name[:5] for path in folder.iterdir()) == [".fres", "fast-", "notes"]
+    assert sorted(path.name[:5] for path in folder.iterdir()) == [".ffff", "fast-", "notes"]

@@ -2,12 +2,16 @@
 
 import argparse
 import zipfile
+from collections import defaultdict, deque
+from datetime import datetime
+from http import HTTPStatus
 
 import numpy as np
 import pytest
 import torch
 from helpers import read_csv
 from safetensors.torch import save_file
+from torch import nn
 
 from dtape_cli.classifiers.loading import load_classifier
 from dtape_cli.classifiers.wide_resnet import WideResNet
@@ -47,6 +51,23 @@ def from_numpy_1(weights, path):
     rewrite_pickle(path, b"numpy._core", b"numpy.core")
 
 
+def prefixed(prefix, weights):
+    return {prefix + key: value for key, value in weights.items()}
+
+
+def with_odd_objects(weights, path):
+    history = defaultdict(list, loss=[1.0])
+    odd = {"torch": torch.__version__, "at": datetime.now(), "seen": {1, 2}, "last": deque([1]), HTTPStatus.OK: 1}
+    torch.save({"model": weights, "history": history, "device": torch.device("cpu"), **odd}, path)
+
+
+def as_a_whole_module(weights, path):
+    layers = [nn.Conv2d(3, 8, 3, 4), nn.BatchNorm2d(8), *[nn.Identity()] * 4, nn.Linear(32, 10)]
+    net = nn.Sequential(*layers)
+    net.load_state_dict(weights)
+    torch.save({"model": net}, path)
+
+
 @pytest.mark.parametrize(
     "save",
     [
@@ -55,6 +76,15 @@ def from_numpy_1(weights, path):
         from_a_gpu,
         from_a_training_script,
         from_numpy_1,
+        with_odd_objects,
+        as_a_whole_module,
+        lambda weights, path: torch.save(
+            {"state_dict": prefixed("model.", weights) | {"loss.weight": torch.ones(3)}}, path
+        ),
+        lambda weights, path: torch.save(prefixed("backbone.net.", weights) | {"n_averaged": torch.ones(())}, path),
+        lambda weights, path: torch.save(weights | {"total_ops": torch.zeros(1), "0.total_ops": torch.zeros(1)}, path),
+        lambda weights, path: torch.save({"run": {"best": [weights, 0.9]}}, path),
+        lambda weights, path: torch.save({k: v for k, v in weights.items() if "num_batches" not in k}, path),
         lambda weights, path: torch.save({"net": weights, "acc": 9}, path, _use_new_zipfile_serialization=False),
         lambda weights, path: torch.save({f"_orig_mod.module.{k}": v for k, v in weights.items()}, path),
     ],
@@ -68,7 +98,7 @@ def test_checkpoints_as_people_save_them(models, tiny_model, images, tmp_path, s
     assert loaded.digest != load_classifier(f"{models}:parallel").digest
 
 
-def test_checkpoints_that_are_refused(dtape, models, tiny_model, tmp_path):
+def test_checkpoints_run_no_code_and_wrong_ones_are_refused(dtape, models, tiny_model, tmp_path):
     class Touch:
         def __reduce__(self):
             return open, (str(tmp_path / "touched"), "w")
@@ -76,7 +106,7 @@ def test_checkpoints_that_are_refused(dtape, models, tiny_model, tmp_path):
     path = tmp_path / "weights.pt"
     job = ("adapt", "--method", "source", "--model", f"{models}:three", "--weights", path)
     torch.save({"state_dict": tiny_model.net.state_dict(), "extra": Touch()}, path)
-    assert "could run code" in dtape.error(*job)
+    dtape(*job[:4], f"{models}:tiny", *job[5:], "--limit", 2)
     assert not (tmp_path / "touched").exists()
     torch.save(tiny_model.net.state_dict(), path)
     assert "size mismatch" in dtape.error(*job)
@@ -84,6 +114,51 @@ def test_checkpoints_that_are_refused(dtape, models, tiny_model, tmp_path):
     assert "Cannot read the weights" in dtape.error(*job)
     path.write_text("<!DOCTYPE html><title>Quota exceeded</title>")
     assert "HTML page" in dtape.error(*job)
+
+
+@pytest.mark.parametrize("name", ["state_dict_ema", "model_ema", "ema", "swa_state_dict"])
+@pytest.mark.parametrize("with_buffers", [True, False])
+def test_averaged_weights_are_preferred_and_named(models, tiny_model, tmp_path, name, with_buffers):
+    raw = tiny_model.net.state_dict()
+    averaged = {
+        key: value + 1 for key, value in (raw if with_buffers else dict(tiny_model.net.named_parameters())).items()
+    }
+    torch.save({"state_dict": raw, name: prefixed("module.", averaged)}, tmp_path / "best.pt")
+    loaded = load_classifier(f"{models}:tiny", tmp_path / "best.pt")
+    assert torch.equal(loaded.model.net[6].bias, raw["6.bias"] + 1) and name in loaded.name
+
+
+def test_a_deeper_models_weights_and_two_rival_sets_are_refused(models, tiny_model, tmp_path):
+    weights, path = tiny_model.net.state_dict(), tmp_path / "weights.pt"
+    torch.save(weights | {"8.weight": torch.ones(10, 10)}, path)
+    with pytest.raises(UserError, match=r"the model has no 8\.weight"):
+        load_classifier(f"{models}:tiny", path)
+    torch.save({"student": weights, "teacher": {key: 2 * value for key, value in weights.items()}}, path)
+    with pytest.raises(UserError, match="student, teacher"):
+        load_classifier(f"{models}:tiny", path)
+
+
+@pytest.mark.parametrize(
+    ("spec", "how"),
+    [
+        ("timm:vit_tiny_patch16_224", {"img_size": 32}),
+        ("timm:resnet10t", {"in_chans": 1}),
+        ("timm:convnextv2_atto.fcmae", {}),  # published without a head
+        ("torchvision:mnasnet0_5", {}),
+        ("torchvision:squeezenet1_1", {}),
+        ("torchvision:googlenet", {"transform_input": True, "init_weights": False}),
+    ],
+)
+def test_fine_tuned_zoo_checkpoints_give_their_owners_logits(tmp_path, images, spec, how):
+    import timm
+    import torchvision
+
+    zoo, name = spec.split(":")
+    net = (timm.create_model if zoo == "timm" else torchvision.models.get_model)(name, num_classes=5, **how).eval()
+    torch.save(net.state_dict(), tmp_path / "tuned.pt")
+    model = load_classifier(spec, tmp_path / "tuned.pt", {"size": 32, "mean": [0.4], "std": [0.2]}).model
+    x = images[:2, :1].expand(-1, 3, -1, -1)
+    torch.testing.assert_close(model(x), net((x[:, : how.get("in_chans", 3)] - 0.4) / 0.2), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("zoo", "name"), [("timm", "mobilenetv3_small_050"), ("torchvision", "shufflenet_v2_x0_5")])
@@ -120,7 +195,7 @@ def test_a_saved_model_remembers_its_preprocessing(dtape, models, tmp_path):
     job = ("adapt", "--corruption", "fog", "--limit", 4, "--method", "tent", "--model", f"{models}:tiny")
     dtape(*job, "--mean", "0.4", "--std", "0.2, 0.3, 0.4", "--size", 24, "--save-model", tmp_path / "m.safetensors")
     loaded = load_classifier(f"{models}:tiny", tmp_path / "m.safetensors")
-    assert loaded.preprocessing == {"size": 24, "mean": [0.4], "std": [0.2, 0.3, 0.4]}
+    assert loaded.preprocessing.describe() == {"size": 24, "mean": [0.4], "std": [0.2, 0.3, 0.4]}
 
 
 def test_features_are_the_input_of_the_last_linear_layer(embedded, images):

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from helpers import NOISE, RESNET20, TWO
+from helpers import NOISE, RESNET20, SHARED, TWO
+from PIL import Image
 
 from dtape_cli import assets
 from dtape_cli.classifiers.loading import load_classifier
@@ -39,6 +40,27 @@ def test_every_severity_matches_the_benchmarks_generator(real_data, name):
         ours = corrupt(clean, name, severity).astype(int)
         assert np.abs(ours - clean).mean() == pytest.approx(np.abs(official - clean).mean(), rel=0.08)
         assert name not in DETERMINISTIC or np.abs(ours - official).max() <= 1
+
+
+@pytest.mark.parametrize("name", ALL_CORRUPTIONS)
+def test_large_images_match_imagenet_c(real_photos, name):
+    clean = real_photos[0][:4]
+    for severity in range(1, 6):
+        files = sorted((SHARED / f"ImageNet-C/{name}/{severity}").glob("*/*"), key=lambda path: path.name)
+        official = np.stack([Image.open(path) for path in files]).astype(int)
+        ours = corrupt(clean, name, severity).astype(int)
+        if name in DETERMINISTIC:
+            assert np.abs(ours - official).mean() < 1
+        else:  # four images make few draws
+            spread = {"frost": 0.5, "fog": 0.2, "elastic_transform": 0.2, "spatter": 0.2}.get(name, 0.05)
+            assert np.abs(ours - clean).mean() == pytest.approx(np.abs(official - clean).mean(), rel=spread)
+
+
+def test_a_further_corruption_joins_a_set(dtape, tmp_path):
+    job = ("corrupt", assets.SAMPLE, tmp_path / "out", "--limit", 10, "--severity", 5)
+    dtape(*job, *NOISE)
+    dtape(*job, "--corruption", "fog")
+    assert len(dtape.json("adapt", "--data", tmp_path / "out", "--method", "source")["segments"]) == 2
 
 
 def test_random_corruptions_are_as_hard_as_the_benchmarks(real_data):
@@ -80,7 +102,7 @@ def test_a_source_sorted_by_class_is_still_streamed_mixed(dtape, tmp_path, sampl
     assert dtape.json("adapt", "--data", tmp_path / "out", "--method", "bn", "--batch-size", 40)["mean_error"] < 15
 
 
-def test_nothing_is_overwritten_unasked_and_force_leaves_no_stale_arrays(dtape, tmp_path):
+def test_nothing_is_overwritten_unasked_and_force_deletes_only_what_it_writes(dtape, tmp_path):
     job = ("corrupt", assets.SAMPLE, tmp_path / "out", "--limit", 5)
     dtape(*job, *TWO)
     (tmp_path / "out/notes.txt").write_text("mine")
@@ -89,5 +111,10 @@ def test_nothing_is_overwritten_unasked_and_force_leaves_no_stale_arrays(dtape, 
     assert (tmp_path / "out/gaussian_noise.npy").read_bytes() == before
     dtape(*job, *NOISE, "--seed", 1, "--force")
     assert (tmp_path / "out/gaussian_noise.npy").read_bytes() != before
-    assert not (tmp_path / "out/fog.npy").exists() and (tmp_path / "out/notes.txt").exists()
+    assert (tmp_path / "out/fog.npy").exists() and (tmp_path / "out/notes.txt").exists()
+    assert "has no corruption fog" in dtape.error("adapt", "--data", tmp_path / "out", "--corruption", "fog")
+    assert "--force" in dtape.error(*job, *TWO, "--seed", 1)  # the old fog is never taken for the new
+    dtape(*job, *TWO, "--seed", 1, "--force")
+    clean = np.load(tmp_path / "out/clean.npz")["images"]
+    np.testing.assert_array_equal(np.load(tmp_path / "out/fog.npy")[:5], corrupt(clean, "fog", 1, seed=1))
     assert "inside" in dtape.error("corrupt", tmp_path / "out/clean.npz", tmp_path / "out", "--force")

@@ -16,7 +16,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import NOISE, ROOT, TWO, finish, flip_bit, read_csv
+from helpers import NOISE, ROOT, TWO, cheap, finish, flip_bit, read_csv
 from kills import kill_then_finish, uninterrupted
 from PIL import Image
 
@@ -110,10 +110,7 @@ def test_every_method_resumes_with_identical_predictions(dtape, models, monkeypa
         *TWO,
         "--model",
         f"{models}:tiny",
-        "--method",
-        method,
-        "--sampler",
-        "blur",
+        *cheap(method),
         "--limit",
         120,
         "--batch-size",
@@ -177,6 +174,7 @@ def test_a_damaged_shard_is_named_and_recomputed(dtape, spoil, job):
     dtape("project", *FEW)
     (shard,), expected = dtape.shards, dtape.projections()
     spoil(shard)
+    os.utime(shard, (0, 0))
     assert shard.name in dtape(*job, *FEW).stderr
     assert dtape.projections() == expected
 

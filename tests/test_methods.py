@@ -11,7 +11,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as T
 
 from dtape_cli.classifiers.loading import load_classifier
-from dtape_cli.classifiers.statistics import BlendWithSource, use_batch_statistics
+from dtape_cli.classifiers.statistics import blending_with_source, use_batch_statistics
 from dtape_cli.datasets.corruptions import corrupt
 from dtape_cli.devices import to_tensor
 from dtape_cli.methods import augment, colour
@@ -208,6 +208,6 @@ def test_blended_statistics_are_those_of_the_mixture():
     layer = nn.BatchNorm2d(2)
     layer.running_var, layer.running_mean = torch.var_mean(seen, (0, 2, 3), correction=0)
     use_batch_statistics(layer)
-    with BlendWithSource(0.75):
+    with blending_with_source(layer, 0.75, len(x)):
         blended = layer(x)
     torch.testing.assert_close(blended, nn.BatchNorm2d(2)(torch.cat([x, seen]))[:100])

@@ -1,15 +1,20 @@
 """The parts of dtape-plus, each against what it is for."""
 
+import copy
+import math
+
 import pytest
 import torch
-from dtape_cli.methods.spectrum import matched, mean_levels, spectrum
 from torch import nn
 
 from dtape_cli.api import Adapter
-from dtape_cli.classifiers.statistics import BlendRecent
 from dtape_cli.datasets.corruptions import corrupt
 from dtape_cli.devices import to_tensor
 from dtape_cli.diffusion.equalising import TYPICAL_LEVELS, band_levels, equalise, stretch
+from dtape_cli.methods.plus import drift, evidence
+from dtape_cli.methods.plus.mirror import MirrorCheck
+from dtape_cli.methods.plus.norm import AdaptiveNorm, Mixture
+from dtape_cli.methods.plus.spectrum import matched, mean_levels, spectrum
 
 
 def error(adapter, x, labels, batch_size):
@@ -21,7 +26,8 @@ def test_typical_levels_are_those_of_the_embedded_sample(images):
 
 
 def test_equalising_undoes_faded_contrast_and_much_of_a_blur(embedded, sample, images):
-    torch.testing.assert_close(equalise(0.4 + 0.2 * images), equalise(images), atol=1e-3, rtol=0)
+    untinted = images - images.mean((2, 3), keepdim=True) + 0.5
+    torch.testing.assert_close(equalise(0.4 + 0.2 * untinted), equalise(untinted), atol=1e-3, rtol=0)
     blurred = to_tensor(corrupt(sample[0], "gaussian_blur", 5))
     before, after = (error(embedded, x, sample[1], 200) for x in (blurred, equalise(blurred)))
     assert after < 0.6 * before
@@ -31,29 +37,50 @@ def test_equalising_undoes_faded_contrast_and_much_of_a_blur(embedded, sample, i
 
 
 def test_matching_leaves_ordinary_streams_alone_and_undoes_a_smear_in_one_direction(embedded, sample, images):
-    def match(x, strength=1.0):
-        return matched(spectrum(x), mean_levels(spectrum(x)), strength)
+    def match(x):
+        return matched(spectrum(x), mean_levels(spectrum(x)))
 
     smeared = nn.functional.avg_pool2d(images, (1, 5), 1, (0, 2), count_include_pad=False)
-    torch.testing.assert_close(match(images), stretch(images), atol=1e-4, rtol=0)
-    torch.testing.assert_close(match(smeared, strength=0), stretch(smeared), atol=1e-4, rtol=0)
+    torch.testing.assert_close(match(images), stretch(stretch(images)), atol=1e-4, rtol=0)
     assert error(embedded, match(smeared), sample[1], 200) < 0.7 * error(embedded, equalise(smeared), sample[1], 200)
 
 
-def test_recent_statistics_of_small_batches_add_up_to_those_of_the_whole():
-    layer, x, recent = nn.BatchNorm2d(2).eval(), 3 * torch.randn(12, 2, 4, 4) + 1, []
-    for number, batch in enumerate(x.split(4), 1):
-        with BlendRecent(recent, batch_share=1 / number, source_share=0):
-            last = layer(batch)
-    torch.testing.assert_close(last, nn.BatchNorm2d(2)(x)[8:])
+def test_fitted_statistics_are_those_of_the_batch_and_serve_later_ones(embedded, images):
+    norm, x = AdaptiveNorm(embedded), 0.5 * images[:40]
+    fitted = norm(embedded, x, Mixture(0.0))
+    torch.testing.assert_close(fitted, copy.deepcopy(embedded).train()(x), atol=1e-3, rtol=0)
+    torch.testing.assert_close(norm(embedded, x[:3]), fitted[:3], atol=1e-3, rtol=0)
 
 
-def test_a_useless_view_gets_no_weight(embedded, sample, images):
-    def error_with(**options):
-        method = Adapter(embedded, sampler="blur", device="cpu", **options)._learner.method
-        return error(lambda x: method(x, [torch.rand_like(x)] * 6), images, sample[1], 200)
+def test_balanced_statistics_count_each_class_alike():
+    layer, x = nn.BatchNorm1d(1), torch.tensor([[0.0]] * 6 + [[4.0]] * 2)
+    mixture = Mixture.balanced(torch.cat([2 - x, x - 2], 1))
+    assert [float(moment) for moment in mixture.of(layer, x)] == pytest.approx([2, 4])
 
-    assert error_with(lopsided=100.0) + 5 < error_with(lopsided=100.0, selectivity=0)
+
+def test_evidence_by_hand():
+    logits = torch.tensor([[4.0, 0], [1, 0], [0, 2], [0, 9]])
+    assert (evidence.clearance(logits), evidence.diversity(logits)) == (1.5, pytest.approx(math.log(2)))
+    assert evidence.correlation(logits, 3 * logits + torch.tensor([50, 0])) == pytest.approx(1)
+    assert evidence.surer_half(logits).tolist() == [True, False, False, True]
+
+
+def test_a_lopsided_mix_of_classes_is_not_taken_for_drift():
+    net = nn.Sequential(nn.BatchNorm1d(1, momentum=1), nn.Linear(1, 2))
+    net[1].weight.data, net[1].bias.data = torch.tensor([[-1.0], [1]]), torch.zeros(2)
+    dark, bright = 0.2 + 0.02 * torch.randn(2, 100, 1) + torch.tensor([0, 0.6]).view(2, 1, 1)
+    net(torch.cat([dark, bright]))
+    net.eval().requires_grad_(False).classes = 2
+    lopsided = drift.read(net, torch.cat([dark, bright[:10]]))
+    assert lopsided.distance > 0.5 and not lopsided.has_drifted
+    assert drift.read(net, 0.7 * torch.cat([dark, bright])).has_drifted
+
+
+def test_a_useless_view_is_left_out(embedded, sample):
+    x, adapter = to_tensor(corrupt(sample[0], "gaussian_blur", 5)), Adapter(embedded, sampler="blur", device="cpu")
+    method = adapter._learner.method
+    assert error(lambda x: method(x, [torch.rand_like(x), x]), x, sample[1], 200) < 12
+    assert set(method.weights) == {0, 1, 3}
 
 
 def test_batches_of_one_class_do_not_spoil_it(embedded, sample, images):
@@ -70,10 +97,11 @@ def test_it_adapts_one_image_at_a_time(embedded, sample):
     assert error(Adapter(embedded, "plus-direct", device="cpu"), x, labels, 1) < error(embedded, x, labels, 80) - 15
 
 
-def test_classes_that_a_mirror_swaps_are_not_mirrored(images):
-    which_side_is_brighter = nn.Sequential(nn.AdaptiveAvgPool2d((1, 2)), nn.Flatten(), nn.Linear(6, 2, bias=False))
-    which_side_is_brighter[2].weight.data = 20 * torch.tensor([[1.0, -1] * 3, [-1, 1] * 3])
-    labels = torch.arange(200) % 2
-    x = 0.5 * images + 0.5 * ((torch.arange(32) >= 16) == labels.view(-1, 1, 1, 1))
-    adapter = Adapter(which_side_is_brighter, sampler="blur", device="cpu")
-    assert error(adapter, x, labels.numpy(), 50) == 0
+def test_only_classes_that_a_mirror_swaps_lose_it():
+    labels = torch.arange(400) % 20
+    plain = (0.1 + torch.rand(400, 1)) * torch.eye(20)[labels]  # never confident
+    check = MirrorCheck(20)
+    check.observe(plain, plain[:, [1, 0, *range(2, 20)]])
+    assert torch.equal(check.allows(plain), labels > 1)
+    check.observe(plain, plain.roll(1, 1))
+    assert not check.allows(plain).any()

@@ -119,6 +119,6 @@ def beats_frozen(clear: float, logits: Tensor, frozen: Reading) -> bool:
     if changed <= LEAST_CHANGE:
         return False
     is_plain = max(frozen.distance, frozen.unexplained) > FAR
-    needed = (0.55 if is_plain else min(0.82, 0.9 - changed)) + _chance(logits)
+    needed = _chance(logits) + (0.55 if is_plain else max(0.55, 1.3 - 3 * changed))
     is_better = clear * diversity(logits) > needed * clearance(frozen.logits) * diversity(frozen.logits)
     return is_better or has_collapsed(frozen, logits)
