@@ -10,7 +10,7 @@ from dtape_cli.methods.plus.evidence import RARE, agreement, clearance, correlat
 
 # Distances from the stored statistics.
 QUIET = 0.02  # clean images are often this far, since training augments them
-FAR = 0.1
+FAR = 0.1  # heavily augmented ImageNet models come near this on clean images
 NEARER, RESTORED = 0.6, 0.35  # a view's, as a share of the originals'
 # Shares of the diversity that batch statistics give.
 SAME_CLASSES, COLLAPSED, ONE_CLASS = 0.92, 0.7, 0.3
@@ -109,8 +109,9 @@ def improves_on_frozen(view: Tensor, frozen: Tensor) -> bool:
     return follows and is_clearer(view, frozen, MUCH_CLEARER)
 
 
-def matches_base(clear: float, base: Tensor) -> bool:
-    return clear >= AS_CLEAR * clearance(base)
+def matches_base(clear: float, base: Tensor, views: int) -> bool:
+    """Several views gain from their averaging. One alone must be clearer to be worth having."""
+    return clear >= (AS_CLEAR if views > 1 else CLEARER) * clearance(base)
 
 
 def beats_frozen(clear: float, logits: Tensor, frozen: Reading) -> bool:
@@ -118,7 +119,7 @@ def beats_frozen(clear: float, logits: Tensor, frozen: Reading) -> bool:
     changed = 1 - agreement(logits, frozen.logits)
     if changed <= LEAST_CHANGE:
         return False
-    is_plain = max(frozen.distance, frozen.unexplained) > FAR
+    is_plain = frozen.unexplained > FAR or frozen.distance > 2 * FAR
     needed = _chance(logits) + (0.55 if is_plain else max(0.55, 1.3 - 3 * changed))
     is_better = clear * diversity(logits) > needed * clearance(frozen.logits) * diversity(frozen.logits)
     return is_better or has_collapsed(frozen, logits)

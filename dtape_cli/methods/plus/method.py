@@ -152,7 +152,7 @@ class DtapePlus(Method):
         entropies = torch.stack([entropy(logits).mean() for logits in looks.values()])
         weights = dict(zip(looks, (-self.selectivity * entropies).softmax(0).tolist(), strict=True))
         clear = sum(weight * clearance(looks[number]) for number, weight in weights.items())
-        if judging.matches_base(clear, base) or not self.is_guarded:
+        if judging.matches_base(clear, base, len(looks)) or not self.is_guarded:
             self.weights = weights
         return float(clear)
 
