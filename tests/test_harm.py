@@ -61,5 +61,8 @@ def test_without_labels_a_model_that_helps_is_saved_and_a_collapsed_one_is_not(d
     job = ("adapt", "--data", tmp_path / "noisy.npy", "--model", "embedded", "--method", "tent", "--save-model")
     saved = dtape.json(*job, tmp_path / "sound")["saved_model"]
     assert saved["weights"] == "adapted" and saved["agreement"] > 90
-    assert "since the run collapsed" in dtape(*job, tmp_path / "collapsed", "--lr", 1, "--batch-size", 20, "--rounds", 3).stdout
+    assert (
+        "since the run collapsed"
+        in dtape(*job, tmp_path / "collapsed", "--lr", 1, "--batch-size", 20, "--rounds", 3).stdout
+    )
     assert has_the_source_weights(tmp_path / "collapsed") and not has_the_source_weights(tmp_path / "sound")

@@ -23,6 +23,7 @@ USUAL: tuple[Normalisation, ...] = (
     ((0,), (1,)),
     (IMAGENET_MEAN, IMAGENET_STD),
     ((0.5,), (0.5,)),
+    ((0.1307,), (0.3081,)),  # MNIST
     ((0,), (1 / 255,)),
 )
 PLAINLY_BETTER = 3
@@ -57,15 +58,19 @@ def _normalised(model: Classifier, normalisation: Normalisation) -> Classifier:
 
 
 def _fitting(model: Classifier, images: Tensor) -> Normalisation | None:
-    """Judged on ordinary photographs, since the user's may have drifted. Theirs can only clear the model."""
+    """Judged on ordinary photographs, since the user's may have drifted. Theirs can clear it, or pick among fits."""
     with np.load(assets.SAMPLE) as archive:
         sample = to_tensor(archive["images"][: 3 * IMAGES : 3], images.device)
     sample = F.interpolate(sample, images.shape[-1], mode="bilinear")
-    distances = {usual: _first_distance(_normalised(model, usual), sample) for usual in USUAL}
-    best = min(distances, key=distances.__getitem__)
-    if not PLAINLY_BETTER * distances[best] < _first_distance(model, sample):
-        return None
-    return best if _first_distance(_normalised(model, best), images) < _first_distance(model, images) else None
+    most = _first_distance(model, sample) / PLAINLY_BETTER
+    most_on_own = _first_distance(model, images)
+    fits = {}
+    for usual in USUAL:
+        other = _normalised(model, usual)
+        on_sample = _first_distance(other, sample)
+        if on_sample < most and (on_own := _first_distance(other, images)) < most_on_own:
+            fits[usual] = on_sample + on_own
+    return min(fits, key=fits.__getitem__, default=None)
 
 
 @torch.no_grad()

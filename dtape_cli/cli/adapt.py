@@ -89,7 +89,8 @@ def adapt(
     dtape adapt --data photos/ --model my_net.py:build --predictions out.csv
     """
     from dtape_cli.analysis.tables import build_tables
-    from dtape_cli.cli.job import Job, parse_method_options
+    from dtape_cli.cli.job import Job
+    from dtape_cli.cli.parsing import parse_method_options
     from dtape_cli.files import Output
     from dtape_cli.user_code import is_file_spec, split_spec
 

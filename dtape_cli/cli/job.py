@@ -1,10 +1,8 @@
 """From a command's options and the workspace's defaults to the objects that do the work."""
 
-import json
-import math
 import sys
 from collections.abc import Collection, Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from dtape_cli.allocator import keep_freed_memory
 from dtape_cli.assets import EMBEDDED
 from dtape_cli.cache.projector import Projector
-from dtape_cli.cli.options import Common, DataOptions, MethodOptions, ModelOptions, ProjectionOptions, SamplerOptions
+from dtape_cli.cli.options import Common, DataOptions, ModelOptions, ProjectionOptions, SamplerOptions
 from dtape_cli.cli.output import ask, can_ask
+from dtape_cli.cli.parsing import applicable_defaults, parse_preprocessing
 from dtape_cli.datasets.base import Dataset, Shift, Source
 from dtape_cli.datasets.class_names import read_class_names
 from dtape_cli.datasets.classes import Classes, resolve_classes
@@ -26,7 +25,7 @@ from dtape_cli.errors import UserError
 from dtape_cli.experiment.streams import Stream, default_batch_size, select_shifts
 from dtape_cli.files import require_outside
 from dtape_cli.progress import log
-from dtape_cli.user_code import is_file_spec, short_spec, split_spec
+from dtape_cli.user_code import is_file_spec, split_spec
 from dtape_cli.workspace import KEYS, Workspace
 
 if TYPE_CHECKING:
@@ -36,43 +35,7 @@ if TYPE_CHECKING:
     from dtape_cli.experiment.run import Run
     from dtape_cli.methods.registry import MethodChoice
 
-# Defaults that describe the workspace's own model or data, and so do not apply to another.
-TIED_DEFAULTS = {
-    "model": ("weights", "size", "crop", "interpolation", "mean", "std", "classes"),
-    "data": ("clean", "bit_depth"),
-}
-LARGEST_OWN_SIZE = 96  # larger pictures are rarely at the size that a model was trained on
 PAPERS_SETTINGS = ("sudden", "gradual", "reset")
-
-
-def _is_same(given: str, default: str) -> bool:
-    if is_file_spec(given) and is_file_spec(default):
-        return split_spec(given) == split_spec(default)
-    return given == default or Path(given).expanduser().resolve() == Path(default).resolve()
-
-
-def _parse_channels(name: str, text: str) -> list[float]:
-    with suppress(ValueError):
-        values = [float(part) for part in text.strip("[]() ").replace(",", " ").split()]
-        if len(values) in (1, 3) and all(math.isfinite(v) and v <= 1 and (v > 0 or name == "mean") for v in values):
-            return values
-    raise UserError(f"--{name} is '{text}'. Give one number or three, for images in [0, 1]: --{name} 0.5,0.4,0.4.")
-
-
-def parse_method_options(options: MethodOptions) -> dict[str, Any]:
-    given = {key: value for key in ("lr", "conditional", "averaging") if (value := getattr(options, key)) is not None}
-    for pair in options.option or ():
-        key, equals, text = pair.partition("=")
-        if not equals:
-            raise UserError(f"--option {pair} has no value. Write --option KEY=VALUE.")
-        key = key.replace("-", "_")
-        if key in given:
-            raise UserError(f"The option {key} is given twice. Give one value, and another run for the other.")
-        try:
-            given[key] = json.loads(text.lower() if text in ("True", "False") else text)
-        except ValueError:
-            given[key] = text
-    return given
 
 
 @dataclass
@@ -87,11 +50,9 @@ class Job:
     def __post_init__(self) -> None:
         keep_freed_memory()
         self.workspace = Workspace.at(self.common.workdir)
-        self.defaults = {key: value for key, value in self.workspace.defaults.items() if key in self.only_defaults}
-        for key, given in (("model", self.model.model), ("data", self.data.data)):
-            if given and key in self.defaults and not _is_same(given, self.defaults[key]):
-                for tied in (key, *TIED_DEFAULTS[key]):
-                    self.defaults.pop(tied, None)
+        self.defaults = applicable_defaults(
+            self.workspace.defaults, self.only_defaults, self.model.model, self.data.data
+        )
         self._given_model, self._given_sampling = self.model.model, self.sampling
         for name in ("common", "data", "model", "projection", "sampling"):
             unset = [
@@ -128,25 +89,9 @@ class Job:
     def shifts(self, setting: str = "sudden") -> list[Shift]:
         return select_shifts(self.source, setting, self.data.corruption or (), self.data.severity or ())
 
-    def _preprocessing_options(self) -> dict[str, Any]:
-        given = {key: value for key in ("size", "crop", "interpolation") if (value := getattr(self.model, key))}
-        return given | {
-            key: _parse_channels(key, text) for key in ("mean", "std") if (text := getattr(self.model, key))
-        }
-
     def dataset(self, size: int, framing: Framing | None = None) -> Dataset:
-        framing = framing or Framing.of(self._preprocessing_options())
+        framing = framing or Framing.of(parse_preprocessing(self.model))
         return Dataset(self.source, size, self.data.limit, self.data.shuffle, framing)
-
-    def _own_size(self) -> int:
-        size = self.source.own_size()
-        if size is None or size > LARGEST_OWN_SIZE:
-            raise UserError(
-                f"{short_spec(self.model.model or '')} does not say what size it takes, and the pictures are not small "
-                "squares of one size. Give --size, with --mean and --std if it needs them. For ImageNet models that "
-                "is usually: --size 224 --crop 0.875 --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225"
-            )
-        return size
 
     def _model_spec(self) -> str:
         from dtape_cli.classifiers.loading import STANDARD
@@ -165,21 +110,9 @@ class Job:
 
     @cached_property
     def classifier(self) -> "LoadedClassifier":
-        from dtape_cli.classifiers.loading import load_classifier
-        from dtape_cli.classifiers.normalisation import IMAGES, require_normalisation
-        from dtape_cli.devices import to_tensor
+        from dtape_cli.cli.classifier import load_for
 
-        spec, options = self._model_spec(), self._preprocessing_options()
-        with redirect_stdout(sys.stderr):  # the user's code may print
-            loaded = load_classifier(
-                spec, self.model.weights, options, self.workspace.models, self.device, self._own_size
-            )
-            if not loaded.normalisation_is_known:
-                few = Dataset(self.source, loaded.size, IMAGES, framing=loaded.preprocessing.framing)
-                shift = next(filter(self.source.has, self.shifts()), self.shifts()[0])
-                images = to_tensor(few.pixels(shift), self.device)
-                require_normalisation(loaded.model, images, naming="--mean {mean} --std {std}")
-        return loaded
+        return load_for(self.source, self.shifts(), self._model_spec(), self.model, self.workspace.models, self.device)
 
     @cached_property
     def classified_dataset(self) -> Dataset:
@@ -272,7 +205,7 @@ class Job:
         log.info("; ".join(f"{key}: {value}" for key, value in (parts | more).items()))
         if classifier:
             log.info(f"Preprocessing: {classifier.preprocessing}.")
-        if "classes" in vars(self) and self.classes.folders:
+        if classifier and self.classes.folders:
             log.info(str(self.classes))
 
     @cached_property
