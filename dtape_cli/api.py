@@ -170,7 +170,7 @@ class Adapter:
     @property
     def parts(self) -> dict[str, int]:
         """For how many images of the last batch `dtape-plus` used each of its parts."""
-        return dict(self._learner.method.parts)
+        return dict(self._learner.method.parts_in_use)
 
     @property
     def health(self) -> Health:

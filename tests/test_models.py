@@ -60,8 +60,7 @@ def play(name, method, images):
 def test_however_a_model_is_written_it_adapts_alike(images, method):
     expected = play("Plain", method, images)
     for name in SAME_FUNCTION:
-        if (name, method) != ("Checkpointed", "adacontrast") and (name, method) != ("Reentrant", "adacontrast"):
-            torch.testing.assert_close(play(name, method, images), expected, atol=2e-3, rtol=0, msg=name)
+        torch.testing.assert_close(play(name, method, images), expected, atol=2e-3, rtol=0, msg=name)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -104,7 +104,7 @@ def tokens():
     return nn.Sequential(nn.Flatten(1, 2), nn.Linear(32, 4), ChannelsLastNorm(4), nn.Flatten(), nn.Linear(384, 10))
 
 
-OTHER_FUNCTIONS = ("grey", "pruned", "convolutional_head", "lazy", "tokens")
+OTHER_FUNCTIONS = ("grey", "pruned", "convolutional_head", "lazy", "tokens", "new_head")
 
 
 class Listed(Plain):
@@ -140,7 +140,11 @@ def sigmoid():
 def headless():
     net = Plain()
     net.head = nn.Identity()
-    return net
+    return nn.Sequential(net)
+
+
+def new_head():
+    return nn.Sequential(headless(), nn.Linear(24, 10))
 
 
 def broken():

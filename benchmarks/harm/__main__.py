@@ -68,9 +68,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 
-    print(
-        "| Task | Images | `source` | `bn` | Default | Its saved model | Parts in use |\n|---|--:|--:|--:|--:|--:|---|"
-    )
+    print("| Task | Images | `source` | `bn` | Default | Its saved model | Parts in use |")
+    print("|---|--:|--:|--:|--:|--:|---|")
     harmed = []
     with tempfile.TemporaryDirectory() as folder:
         for name, *stream in streams(options, Path(folder)):

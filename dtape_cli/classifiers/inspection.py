@@ -1,8 +1,9 @@
 """Trying a classifier on a few images, to learn how it must be run and to refuse what would run wrongly."""
 
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -20,7 +21,13 @@ RESHAPES = ("View", "Squeeze", "Reshape", "UnsafeView", "Slice", "Alias", "Clone
 def layers_that_run() -> Iterator[list[nn.Module]]:
     """Every module that is called inside the block, in order, whoever owns it."""
     layers: list[nn.Module] = []
-    with nn.modules.module.register_module_forward_pre_hook(lambda layer, _: layers.append(layer)):
+    thread = threading.get_ident()
+
+    def note(layer: nn.Module, _: Any) -> None:
+        if threading.get_ident() == thread:
+            layers.append(layer)
+
+    with nn.modules.module.register_module_forward_pre_hook(note):
         yield layers
 
 
@@ -56,10 +63,17 @@ def _find_head(model: Classifier, ran: list[nn.Module]) -> None:
             width = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
             if width == model.classes:
                 model.head = names[layer]
-    # A backbone's features are as many as its last convolution's outputs, so a head found proves nothing.
-    places = [getattr(model.net, name, None) for name in ("fc", "head", "classifier")]
-    was_removed = getattr(model.net, "num_classes", None) == 0 or ran[-1] in places
-    if was_removed and isinstance(ran[-1], nn.Identity):
+
+
+def _require_head(model: Classifier, trial: Tensor) -> None:
+    """A backbone has nn.Identity where its head was, and returns what reaches that."""
+    features: list[Tensor] = []
+    with ExitStack() as hooks:
+        for name, layer in model.named_modules():
+            if isinstance(layer, nn.Identity) and name.endswith((".fc", ".head", ".classifier")):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])))
+        output = model(trial[:2])
+    if features and torch.equal(features[-1].flatten(), output.flatten()):
         raise UserError(
             f"The model has no classification head: it returns {model.classes} features, and no logits. "
             "Give it a trained head, or give --weights a fine-tuned checkpoint."
@@ -128,6 +142,7 @@ def inspect(model: Classifier, size: int) -> None:
         model.classes = logits.shape[1]
         _require_logits(logits)
         _require_logits(_try_gradients(model, trial))
+        _require_head(model, trial)
         _find_head(model, ran)
         _find_stray_layer(model, trial)
         model.takes_one_image = _works(model, trial[:1])

@@ -102,7 +102,7 @@ class Loop:
         np.random.seed(learner.step_seed())
         x, *views = (to_tensor(pixels[positions], learner.device) for pixels in inputs)
         confidences, predictions = (found.cpu() for found in learner(x, views).float().softmax(1).max(1))
-        self.outcome.parts = dict(Counter(self.outcome.parts) + Counter(learner.method.parts))
+        self.outcome.parts = dict(Counter(self.outcome.parts) + Counter(learner.method.parts_in_use))
         self.outcome.seconds += time.perf_counter() - started
 
         places = torch.from_numpy(positions + block.segments.start * self.count)

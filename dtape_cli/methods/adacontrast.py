@@ -70,6 +70,7 @@ class AdaContrast(Method):
 
         shares = logits.softmax(1).mean(0)
         contrast, diversity = -similarities.log_softmax(1)[:, 0].mean(), (shares * (shares + 1e-8).log()).sum()
+        use_batch_statistics(self.model)  # no momentum, or activation checkpointing would count the batch twice
         take_step(self.optimiser, F.cross_entropy(logits, labels) + contrast + diversity)
 
         with torch.no_grad():

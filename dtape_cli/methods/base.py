@@ -26,7 +26,7 @@ class Method(nn.Module):
     def __init__(self, model: Classifier) -> None:
         super().__init__()
         self.model = model  # the network that --save-model writes
-        self.parts: dict[str, int] = {}  # if it chooses among parts: the images of the last batch that each served
+        self.parts_in_use: dict[str, int] = {}  # if it has a choice: the images of the last batch that each served
 
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
         """Return logits for the images `x`, and learn from them. `views` are their projections."""

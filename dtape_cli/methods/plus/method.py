@@ -119,7 +119,7 @@ class DtapePlus(Method):
     def _choose_statistics(self, frozen: Reading, views: list[Tensor]) -> tuple[Finding, Mixture, Tensor]:
         """What the stream shows, the statistics that suit it, and the logits that a view must live up to."""
         if not self.has_statistics:
-            return Finding.LOPSIDED, STORED, frozen.logits
+            return Finding.UNCLEAR, STORED, frozen.logits
         x = views[0]
         own = Mixture(source_share(len(x)) if len(x) < WINDOW // 2 else 0.0)
         batch = self.base_norm(self.frozen, x, own)
@@ -228,7 +228,7 @@ class DtapePlus(Method):
             counts["mirror"] = int(self.mirror_check.allows(logits).sum())
         if not self.weights and self.statistics == "stored":
             counts["frozen model"] = len(logits)
-        self.parts = counts
+        self.parts_in_use = counts
 
     def export(self, batches: Iterable[Tensor]) -> Classifier:
         """What last predicted from the originals, with the statistics that it had."""
