@@ -17,7 +17,7 @@ from dtape_cli.datasets.corruptions import corrupt
     [
         (Task("brightness", count=100), {"frozen model"}),
         (Task("brightness", "dim", count=100), {"batch statistics"}),
-        (Task("brightness", norm="group", share=0.8, count=60), {"frozen model"}),
+        (Task("brightness", norm="none", share=0.8, count=60), {"frozen model"}),
         (Task("grain", share=0.85, count=60), {"frozen model"}),
         (Task("direction", smoothing=0.25, count=100), {"frozen model"}),
         (Task("digits", "heavy noise", head="flat", count=100), {"batch statistics"}),

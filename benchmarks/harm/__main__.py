@@ -19,13 +19,13 @@ TRAINING, STREAM = slice(0, 1400), slice(4000, 5000)  # of CIFAR-10's test set; 
 TASKS = {
     "Brightness": Task("brightness", count=150),
     "Brightness, 85/15": Task("brightness", share=0.85, count=150),
-    "Brightness, no BatchNorm": Task("brightness", norm="group", count=100),
+    "Brightness, no BatchNorm": Task("brightness", norm="none", count=100),
     "Brightness, noisy": Task("brightness", "noise", count=150),
     "Colour": Task("colour", count=150),
     "Colour, dimmed": Task("colour", "dim", count=150),
     "Haze, unconfident, blurred": Task("haze", "blur", smoothing=0.25, count=150),
     "Grain, 85/15": Task("grain", share=0.85, count=150),
-    "Grain, no BatchNorm, 80/20": Task("grain", norm="group", share=0.8, count=100),
+    "Grain, no BatchNorm, 80/20": Task("grain", norm="none", share=0.8, count=100),
     "Grain, dimmed": Task("grain", "dim", count=150),
     "Focus, 12 images": Task("focus", count=12),
     "Focus, one class": Task("focus", share=1.0, count=100),
@@ -36,7 +36,7 @@ TASKS = {
     "Direction, dimmed, 75/25": Task("direction", "dim", share=0.75, count=150),
     "Digits": Task("digits", head="flat"),
     "Digits, heavy noise": Task("digits", "heavy noise", head="flat"),
-    "Digits, no BatchNorm, noisy": Task("digits", "heavy noise", norm="group", count=100),
+    "Digits, no BatchNorm, noisy": Task("digits", "heavy noise", norm="none", count=100),
 }
 CIFAR_TASKS = {  # the classes that the stream has, and its drift
     "CIFAR-10": (range(10), "clean", 200),

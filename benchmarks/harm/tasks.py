@@ -11,7 +11,6 @@ from torch import nn
 from benchmarks.harm.cues import CUES, DRIFTS, to_bytes
 from dtape_cli.devices import to_tensor
 
-NORMS = {"batch": nn.BatchNorm2d, "group": lambda width: nn.GroupNorm(2, width)}
 TRAINING_IMAGES, STEPS = 1400, 250
 
 
@@ -46,7 +45,14 @@ def rows_with_share(labels, share, count):
 
 def network(classes, norm="batch", head="pooled"):
     def block(width_in, width, stride):
-        return [nn.Conv2d(width_in, width, 3, stride, 1, bias=False), NORMS[norm](width), nn.ReLU()]
+        if norm == "batch":
+            return [nn.Conv2d(width_in, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU()]
+        convolution = nn.Conv2d(width_in, width, 3, stride, 1)
+        nn.init.kaiming_normal_(convolution.weight)
+        if width_in == 3:  # without BatchNorm, so short a training needs half of its filters to start on fine detail
+            convolution.weight.data[::2] -= convolution.weight.data[::2].mean((2, 3), keepdim=True)
+            convolution.weight.data[::2] *= 8
+        return [convolution, nn.ReLU()]
 
     if head == "flat":
         return nn.Sequential(*block(3, 12, 2), *block(12, 20, 2), nn.Flatten(), nn.Linear(20 * 64, classes))
