@@ -83,6 +83,19 @@ def test_a_useless_view_is_left_out(embedded, sample):
     assert set(method.weights) == {0, 1, 3}
 
 
+def test_learning_that_only_shrinks_the_margins_is_kept_and_learning_that_loses_the_classes_is_undone(embedded, sample):
+    x, adapter = to_tensor(corrupt(sample[0], "gaussian_blur", 5)), Adapter(embedded, "plus-direct", device="cpu")
+    adapter(x[:100])
+    teacher = adapter._learner.method.model.net
+    for parameter in teacher.head.parameters():
+        parameter *= 0.3
+    adapter(x[100:])
+    assert {"equalising", "learning"} <= adapter.parts.keys()
+    teacher.head.weight.copy_(teacher.head.weight.roll(1, 0))
+    assert error(adapter, x, sample[1], 200) < 15
+    torch.testing.assert_close(teacher.head.weight, embedded.net.head.weight, atol=1e-3, rtol=0)
+
+
 def test_batches_of_one_class_do_not_spoil_it(embedded, sample, images):
     order = sample[1].argsort()
     guarded, unguarded = (

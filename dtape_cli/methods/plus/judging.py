@@ -110,8 +110,13 @@ def improves_on_frozen(view: Tensor, frozen: Tensor) -> bool:
 
 
 def matches_base(clear: float, base: Tensor, views: int) -> bool:
-    """Several views gain from their averaging. One alone must be clearer to be worth having."""
-    return clear >= (AS_CLEAR if views > 1 else CLEARER) * clearance(base)
+    """The more views, the more they gain from their averaging. One alone must be clearer to be worth having."""
+    return clear >= {1: CLEARER, 2: AS_CLEAR}.get(views, NEARLY_AS_CLEAR) * clearance(base)
+
+
+def has_strayed(taught: Tensor, source: Tensor) -> bool:
+    """Whether learning has lost the classes. Both are logits for the same images, under the same statistics."""
+    return correlation(taught, source) < RELATED or not _is_as_diverse(taught, source, COLLAPSED)
 
 
 def beats_frozen(clear: float, logits: Tensor, frozen: Reading) -> bool:

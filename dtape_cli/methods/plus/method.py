@@ -24,6 +24,7 @@ from dtape_cli.methods.updates import adam, follow
 WINDOW = 32  # images that are judged together, where batches are smaller
 IMAGES_A_STEP = 100  # smaller batches add their gradients up to this
 SHARPENING = 2  # soft targets alone let the student drift toward uncertainty
+TINY = 1e-6
 
 Looks = dict[int, Tensor]  # logits, by the number of their view
 
@@ -54,7 +55,7 @@ class DtapePlus(Method):
         self.frozen, self.student = frozen_copy(model), frozen_copy(model)
         self.frozen.use_bf16 = False  # so that staying frozen gives exactly what `source` gives
         self.views = Views(len(self.projections), equalised, matching, shift).to(model.mean.device)
-        self.base_norm, self.balanced_norm = AdaptiveNorm(model), AdaptiveNorm(model)
+        self.base_norm, self.balanced_norm, self.spare_norm = (AdaptiveNorm(model) for _ in range(3))
         self.teacher_norms = nn.ModuleList(AdaptiveNorm(model) for _ in range(self.views.most))
         self.student_norms = nn.ModuleList(AdaptiveNorm(model) for _ in range(self.views.most))
         self.mirror_check = MirrorCheck(model.classes).to(model.mean.device)
@@ -69,6 +70,7 @@ class DtapePlus(Method):
 
         self.window: list[Tensor] = []  # recent images, then each of their projections
         self.unjudged, self.unlearned, self.updates = 0, 0, 0
+        self.scale = 1.0  # of the teacher's margins, against the source's
         self.statistics = "stored"  # or "balanced" or "batch"
         self.weights: dict[int, float] = {}  # of the views in use; with none, the source weights see the originals
 
@@ -102,7 +104,14 @@ class DtapePlus(Method):
         if self.statistics == "batch":
             views = self.views.match(views, fit=True)
         first = {number: self._first_look(number, view, mixture) for number, view in enumerate(views)}
-        clear = self._weigh_views(self._admitted(first, base, finding), base)
+        if self.updates and self.is_guarded and not self._keeps_learning(first[0], x, mixture):
+            return self._judge(x, projections)
+        comparable = {number: logits / self.scale for number, logits in first.items()}
+        admitted = self._admitted(comparable, base, finding)
+        weights = self._weights_of({number: first[number] for number in admitted})
+        clear = sum(weight * clearance(comparable[number]) for number, weight in weights.items())
+        if judging.matches_base(clear, base, len(weights)) or not self.is_guarded:
+            self.weights = weights
         if not self.weights:
             return self._unless_frozen_is_better(base, clearance(base), frozen, finding)
 
@@ -137,6 +146,17 @@ class DtapePlus(Method):
             return finding, own._replace(near=self.source_share), batch
         return finding, STORED, restored.logits if finding is Finding.RESTORED else frozen.logits
 
+    def _keeps_learning(self, taught: Tensor, x: Tensor, mixture: Mixture) -> bool:
+        """Learning changes the size of all margins, which is no evidence. If it has lost the classes, it is undone."""
+        source = self.spare_norm(self.frozen, x, mixture)
+        if not judging.has_strayed(taught, source):
+            self.scale = max(clearance(taught), TINY) / max(clearance(source), TINY)
+            return True
+        for network in (self.model, self.student):
+            follow(network.parameters(), self.frozen.parameters(), 0.0)
+        self.updates, self.scale = 0, 1.0
+        return False
+
     def _admitted(self, looks: Looks, base: Tensor, finding: Finding) -> Looks:
         if not self.is_guarded:
             return looks
@@ -145,16 +165,10 @@ class DtapePlus(Method):
         better = {number: logits for number, logits in looks.items() if judging.improves_on_frozen(logits, base)}
         return better and {0: looks[0]} | better
 
-    def _weigh_views(self, looks: Looks, base: Tensor) -> float:
-        """The surer views count more. Returns their clearance; if that is short of the base's, none is used."""
-        if not looks:
-            return 0.0
-        entropies = torch.stack([entropy(logits).mean() for logits in looks.values()])
-        weights = dict(zip(looks, (-self.selectivity * entropies).softmax(0).tolist(), strict=True))
-        clear = sum(weight * clearance(looks[number]) for number, weight in weights.items())
-        if judging.matches_base(clear, base, len(looks)) or not self.is_guarded:
-            self.weights = weights
-        return float(clear)
+    def _weights_of(self, looks: Looks) -> dict[int, float]:
+        """The surer views count more."""
+        entropies = torch.tensor([float(entropy(logits).mean()) for logits in looks.values()])
+        return dict(zip(looks, (-self.selectivity * entropies).softmax(0).tolist(), strict=True))
 
     def _unless_frozen_is_better(self, logits: Tensor, clear: float, frozen: Reading, finding: Finding) -> Tensor:
         is_restored = finding is Finding.RESTORED and self.weights  # it may rightly narrow the classes
