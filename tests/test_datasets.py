@@ -209,6 +209,8 @@ def test_sorted_order_is_shown_and_passes_over_folders_without_pictures(dtape, s
     (tmp_path / "photos/annotations").mkdir()
     assert "by sorted order: a = 0, b = 1, c = 2" in dtape(*job).stderr
     assert dtape.json(*job)["class_folders"] == {"a": 0, "b": 1, "c": 2}
+    dtape("corrupt", tmp_path / "photos", tmp_path / "part", "--limit", 1, "--corruption", "fog")
+    assert dtape.json(*job[:2], tmp_path / "part", *job[3:])["class_folders"] == {"a": 0, "b": 1, "c": 2}
     (tmp_path / "photos/d").symlink_to(tmp_path / "unplugged")
     assert "link to nothing" in dtape.error(*job)
 

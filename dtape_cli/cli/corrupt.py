@@ -49,25 +49,22 @@ def corrupt(
     names, severities = list(dict.fromkeys(corruption or ALL_CORRUPTIONS)), sorted(set(severity or SEVERITIES))
     check_shifts(names, severities)
     require_outside(dest, [src])
-    source, side = open_source(src, not no_labels, bit_depth), size
+    source = open_source(src, not no_labels, bit_depth)
     if source.corruptions:
         raise UserError(f"{src} is already in the CIFAR-10-C layout. Give clean images.")
     if src.resolve().is_relative_to(dest.resolve()):
         raise UserError(f"{src} is inside {dest}, where it could be overwritten. Choose another folder.")
-    dataset = Dataset(source, side, limit, shuffle=not source.classes_are_mixed())
+    dataset = Dataset(source, size, limit, shuffle=not source.classes_are_mixed())
     clean, labels = dataset.pixels(Shift()), None if source.labels is None else source.labels[dataset.rows]
-    require_memory(
-        clean.nbytes + 48 * (CHUNK if side <= LARGEST_SMALL else 2) * clean[0].nbytes,
-        "Corrupting",
-        "Lower --size or --limit.",
-    )
-    log.info(f"data: {source.name}, {len(clean):,} images at {side} pixels")
+    at_once = CHUNK if size <= LARGEST_SMALL else 2
+    require_memory(clean.nbytes + 48 * at_once * clean[0].nbytes, "Corrupting", "Lower --size or --limit.")
+    log.info(f"data: {source.name}, {len(clean):,} images at {size} pixels")
 
     folders = None if source.class_folders is None else list(source.class_folders)
     digest = source_digest(clean, labels)
-    if side > LARGEST_SMALL:  # so that a folder that 0.1.0 began, with CIFAR's constants, is never continued
+    if size > LARGEST_SMALL:  # so that a folder that 0.1.0 began, with CIFAR's constants, is never continued
         digest = digest_of([digest, "ImageNet-C"])
     plan = Manifest(names, severities, len(clean), seed or 0, digest, folders)
-    write_benchmark(dest, plan, lambda name, level: apply(clean, name, level, plan.seed), side, labels, clean, force)
+    write_benchmark(dest, plan, lambda name, level: apply(clean, name, level, plan.seed), size, labels, clean, force)
     text = f"Wrote {dest}: {len(clean):,} images, severity {', '.join(map(str, severities))}, {', '.join(names)}"
     show(json, {"folder": str(dest), "corruptions": names, "severities": severities, "count": len(clean)}, text)

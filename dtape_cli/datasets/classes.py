@@ -88,11 +88,11 @@ def _match_folders(source: Source, outputs: int, names: ClassNames | None, is_gi
             f"{source.name} has folders that only hold other folders (such as {groups[0]}), so it is ambiguous which "
             f"are the classes. Give --data the folder that holds the class folders. Otherwise: {CLASSES_MEND}"
         )
-    folders = sorted(set(tops))
+    folders = sorted({path.split("/")[0] for path in source.class_folders})  # a part of a set keeps the whole's order
     if not is_given and (numbered := _by_number(folders, outputs, source.name)):
         return matched(tops, numbered, "number")
     if names:
-        unknown = next((folder for folder in folders if not names.outputs_called(folder)), folders[0])
+        unknown = next((top for top in tops if not names.outputs_called(top)), tops[0])
         mend = "Add it, or add --no-labels." if is_given else CLASSES_MEND
         raise UserError(f"The folder '{unknown}' is not in {names.origin}. {mend}")
     return matched(tops, _by_order(folders, outputs, source.name), "sorted order")
