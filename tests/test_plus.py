@@ -84,7 +84,7 @@ def test_a_useless_view_is_left_out(embedded, sample):
 
 
 def test_learning_that_only_shrinks_the_margins_is_kept_and_learning_that_loses_the_classes_is_undone(embedded, sample):
-    x, adapter = to_tensor(corrupt(sample[0], "gaussian_blur", 5)), Adapter(embedded, "plus-direct", device="cpu")
+    x, adapter = to_tensor(corrupt(sample[0], "gaussian_blur", 5)), Adapter(embedded.net, "plus-direct", device="cpu")
     adapter(x[:100])
     teacher = adapter._learner.method.model.net
     for parameter in teacher.head.parameters():

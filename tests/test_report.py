@@ -17,6 +17,7 @@ from dtape_cli.analysis.adistance import a_distance
 from dtape_cli.analysis.paper import paper_figure
 from dtape_cli.analysis.tables import build_tables
 from dtape_cli.datasets.names import CORRUPTIONS
+from dtape_cli.diffusion import samplers
 from dtape_cli.experiment.records import read_records
 
 HOSTILE = "=<script>x</script>|*a*_ $\\input{y}%&#^~[é猫]\x1b[2J"
@@ -59,7 +60,7 @@ def test_only_seeds_are_pooled(dtape, models):
         ("dda", "--sampler", "blur"),
     ]
     for row in other_rows:
-        dtape(*job, "--method", *row)
+        dtape(*job[:-1], *row)
     other_tables = [
         ("--limit", 20),
         ("--batch-size", 20),
@@ -187,7 +188,8 @@ def test_reproduce_makes_four_tables_and_skips_finished_runs(dtape, models):
 
 
 def test_faithful_gives_each_row_its_sampler(dtape, models, monkeypatch):
-    monkeypatch.setattr("dtape_cli.diffusion.samplers.transitions", lambda _, settings: [(settings.start, -1)])
+    schedule = samplers.schedule
+    monkeypatch.setattr(samplers, "schedule", lambda *given: schedule(*given)[-1:])
     table = dtape.json("reproduce", *NOISE, "--limit", 4, "--model", f"{models}:tiny", "--faithful")["tables"][0]
     used = {row["method"]: row["sampler"].partition(",")[0] for row in table["rows"] if row["sampler"] != "none"}
     assert used == {"dda": "dda", "dtape": "paper"}

@@ -19,17 +19,7 @@ from dtape_cli.interruption import Terminated, raise_on_sigterm
 from dtape_cli.text import printable
 
 GO_ON = "Finished work is kept: run the same command again to go on."
-NAMING_A_RUN = (
-    "--method",
-    "--model",
-    "--weights",
-    "--data",
-    "--setting",
-    "--sampler",
-    "--seed",
-    "--lr",
-    "--batch-size",
-)
+NAMING_A_RUN = ("--method", "--model", "--weights", "--data", "--setting", "--sampler", "--seed", "--lr")
 DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 

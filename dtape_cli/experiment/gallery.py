@@ -55,11 +55,9 @@ def gallery_paths(runs: Path) -> list[Path]:
 
 def read_gallery(runs: Path, name: str) -> Gallery | None:
     path = runs / FOLDER / Path(name).name
-    if not path.exists():  # pruned
-        return None
     try:
         with np.load(path) as archive:
             return dict(archive)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-        log.warning(f"Left out the gallery {path}, which is damaged.")
+        log.warning(f"Left out the gallery {path}, which is missing or damaged.")
         return None

@@ -111,6 +111,8 @@ def improves_on_frozen(view: Tensor, frozen: Tensor) -> bool:
 
 def matches_base(clear: float, base: Tensor, views: int) -> bool:
     """The more views, the more they gain from their averaging. One alone must be clearer to be worth having."""
+    if is_clustered(base):  # which leaves little to mend
+        return clear >= CLEARER * clearance(base)
     return clear >= {1: CLEARER, 2: AS_CLEAR}.get(views, NEARLY_AS_CLEAR) * clearance(base)
 
 

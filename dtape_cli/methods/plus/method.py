@@ -110,7 +110,8 @@ class DtapePlus(Method):
         admitted = self._admitted(comparable, base, finding)
         weights = self._weights_of({number: first[number] for number in admitted})
         clear = sum(weight * clearance(comparable[number]) for number, weight in weights.items())
-        if judging.matches_base(clear, base, len(weights)) or not self.is_guarded:
+        is_own_base = finding is Finding.RESTORED
+        if is_own_base or not self.is_guarded or judging.matches_base(clear, base, len(weights)):
             self.weights = weights
         if not self.weights:
             return self._unless_frozen_is_better(base, clearance(base), frozen, finding)
