@@ -161,9 +161,14 @@ def test_a_collapse_is_reported(dtape, noisy):
     assert dtape.json(*job)["health"]["collapsed"] is False
 
 
-def test_a_collapse_in_a_small_set_is_reported_and_a_lopsided_set_is_not_one(dtape, noisy, tmp_path, sample):
+def test_a_collapse_in_a_small_set_is_reported_and_a_lopsided_set_is_not_one(dtape, tmp_path, sample):
     (tmp_path / "stuck.py").write_text(STUCK)
-    assert "collapsed" in dtape("adapt", *noisy, "--limit", 30, "--method", f"{tmp_path / 'stuck.py'}:Stuck").stderr
+    assert (
+        "collapsed"
+        in dtape(
+            "adapt", "--corruption", "brightness", "--limit", 30, "--method", f"{tmp_path / 'stuck.py'}:Stuck"
+        ).stderr
+    )
     np.save(tmp_path / "ships.npy", sample[0][sample[1] == 8])
     job = ("adapt", "--data", tmp_path / "ships.npy", "--model", "embedded", "--method", "plus-direct")
     assert dtape.json(*job)["health"]["collapsed"] is False

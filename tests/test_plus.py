@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.harm.tasks import Task
 from dtape_cli.api import Adapter
 from dtape_cli.datasets.corruptions import corrupt
 from dtape_cli.devices import to_tensor
@@ -94,6 +95,16 @@ def test_learning_that_only_shrinks_the_margins_is_kept_and_learning_that_loses_
     teacher.head.weight.copy_(teacher.head.weight.roll(1, 0))
     assert error(adapter, x, sample[1], 200) < 15
     torch.testing.assert_close(teacher.head.weight, embedded.net.head.weight, atol=1e-3, rtol=0)
+
+
+def test_digits_are_not_matched_to_photographs_and_a_smear_is(embedded, sample, images):
+    task = Task("digits", "noise", head="flat", count=100)
+    digits, photos = Adapter(task.model(sample[0], seed=0), "plus-direct"), Adapter(embedded, "plus-direct")
+    photos(nn.functional.avg_pool2d(images, (1, 5), 1, (0, 2), count_include_pad=False))
+    method, x = digits._learner.method, to_tensor(task.stream(sample[0], seed=0)[0])
+    method.statistics = "batch"
+    method._first_looks([x, x], Mixture(0.0, near=0.6))
+    assert "matching" in photos.parts and not method.is_matching
 
 
 def test_batches_of_one_class_do_not_spoil_it(embedded, sample, images):

@@ -70,6 +70,7 @@ class DtapePlus(Method):
 
         self.window: list[Tensor] = []  # recent images, then each of their projections
         self.unjudged, self.unlearned, self.updates = 0, 0, 0
+        self.is_matching = False
         self.scale = 1.0  # of the teacher's margins, against the source's
         self.statistics = "stored"  # or "balanced" or "batch"
         self.weights: dict[int, float] = {}  # of the views in use; with none, the source weights see the originals
@@ -101,9 +102,7 @@ class DtapePlus(Method):
         if finding is Finding.NO_DRIFT:
             return frozen.logits
 
-        if self.statistics == "batch":
-            views = self.views.match(views, fit=True)
-        first = {number: self._first_look(number, view, mixture) for number, view in enumerate(views)}
+        views, first = self._first_looks(views, mixture)
         if self.updates and self.is_guarded and not self._keeps_learning(first[0], x, mixture):
             return self._judge(x, projections)
         comparable = {number: logits / self.scale for number, logits in first.items()}
@@ -133,7 +132,7 @@ class DtapePlus(Method):
         x = views[0]
         own = Mixture(source_share(len(x)) if len(x) < WINDOW // 2 else 0.0)
         batch = self.base_norm(self.frozen, x, own)
-        restored = read(self.frozen, self.views.most_restored(views)) if len(views) > 1 else frozen
+        restored = read(self.frozen, views[self.views.most_restored(views)]) if len(views) > 1 else frozen
         finding = judging.diagnose(frozen, restored, batch, self.lopsided) if self.is_guarded else Finding.MIXED
         if finding is Finding.MIXED:
             self.statistics = "batch"
@@ -146,6 +145,19 @@ class DtapePlus(Method):
         if self.statistics == "batch":
             return finding, own._replace(near=self.source_share), batch
         return finding, STORED, restored.logits if finding is Finding.RESTORED else frozen.logits
+
+    def _first_looks(self, plain: list[Tensor], mixture: Mixture) -> tuple[list[Tensor], Looks]:
+        """The views are matched to the spectrum of photographs, unless one shows that they are clearer without."""
+        self.is_matching = self.statistics == "batch" and self.views.can_match(plain)
+        views = self.views.match(plain, fit=True) if self.is_matching else plain
+        looks = {number: self._first_look(number, view, mixture) for number, view in enumerate(views)}
+        if self.is_matching and self.is_guarded:
+            number = self.views.most_restored(plain)
+            unmatched = self.spare_norm(self.model, self.views.shifted(plain[number], number), mixture)
+            if judging.is_clearer(unmatched, looks[number]):
+                self.is_matching = False
+                return plain, {number: self._first_look(number, view, mixture) for number, view in enumerate(plain)}
+        return views, looks
 
     def _keeps_learning(self, taught: Tensor, x: Tensor, mixture: Mixture) -> bool:
         """Learning changes the size of all margins, which is no evidence. If it has lost the classes, it is undone."""
@@ -207,7 +219,7 @@ class DtapePlus(Method):
             logits: Tensor = norm(self.frozen, x) if norm else self.frozen(x)
             return logits
         views = self.views.plain(x, projections)
-        if self.statistics == "batch":
+        if self.is_matching:
             views = self.views.match(views, fit=False)
         first = {number: self._first_look(number, views[number]) for number in self.weights}
         second = {number: self._second_look(number, views[number]) for number in self.weights}
@@ -236,6 +248,8 @@ class DtapePlus(Method):
         in_use = {self.views.name(number) for number in self.weights if number}
         if self.statistics != "stored":
             in_use.add(f"{self.statistics} statistics")
+        if self.is_matching and self.weights.keys() - {0}:
+            in_use.add("matching")
         if self.weights and self.updates:
             in_use.add("learning")
         counts = dict.fromkeys(sorted(in_use), len(logits))

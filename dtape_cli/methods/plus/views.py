@@ -25,17 +25,19 @@ class Views(nn.Module):
     def name(self, number: int) -> str:
         return "equalising" if number == 1 and self.equalised else "projection"
 
-    def most_restored(self, views: list[Tensor]) -> Tensor:
-        """The first projection, where there is one."""
-        return views[min(1 + self.equalised, len(views) - 1)]
+    def most_restored(self, views: list[Tensor]) -> int:
+        """The number of the first projection, where there is one."""
+        return min(1 + self.equalised, len(views) - 1)
 
     def plain(self, x: Tensor, projections: Sequence[Tensor]) -> list[Tensor]:
         return [x, equalise(x), *projections] if self.equalised else [x, *projections]
 
+    def can_match(self, views: list[Tensor]) -> bool:
+        """The typical spectrum is known at one size."""
+        return self.matching and len(views) > 1 and views[0].shape[-1] == CIFAR_SIZE
+
     def match(self, views: list[Tensor], fit: bool) -> list[Tensor]:
-        """All but the original move to the typical spectrum, at the one size for which that is known."""
-        if not self.matching or views[0].shape[-1] != CIFAR_SIZE:
-            return views
+        """All but the original move to the typical spectrum."""
         result = views[:1]
         for number, view in enumerate(views[1:], 1):
             spectra = spectrum(view)
