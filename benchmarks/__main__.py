@@ -9,7 +9,7 @@ from benchmarks.timing import print_header
 from dtape_cli.allocator import keep_freed_memory
 from dtape_cli.assets import EMBEDDED
 from dtape_cli.devices import choose_device, describe_device
-from dtape_cli.diffusion.settings import DEFAULT_DIFFUSION
+from dtape_cli.diffusion.settings import DDPM
 
 GROUPS = {
     group.__name__: group
@@ -31,7 +31,7 @@ def parse_options(description):
     )
     parser.add_argument("--device", type=choose_device, default="auto")
     parser.add_argument("--model", default=EMBEDDED, help="the classifier, as for dtape adapt")
-    parser.add_argument("--diffusion", default=DEFAULT_DIFFUSION)
+    parser.add_argument("--diffusion", default=DDPM)
     parser.add_argument("--compile", action="store_true", help="torch.compile the UNet")
     parser.add_argument(
         "--tune-allocator", action="store_true", help="as the command does; the baselines gain from it too"

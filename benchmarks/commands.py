@@ -14,14 +14,15 @@ from torch import nn
 
 from benchmarks.compute import sample
 from benchmarks.timing import medians, print_row
-from dtape_cli.cache.keys import image_keys, make_recipe
+from dtape_cli.cache.recipes import make_recipe
 from dtape_cli.cache.shards import write_shard
 from dtape_cli.classifiers.loading import load_classifier
 from dtape_cli.datasets.manifest import CLEAN, LABELS, Manifest
 from dtape_cli.datasets.names import CORRUPTIONS
+from dtape_cli.datasets.pixels import image_keys
 from dtape_cli.devices import to_tensor
-from dtape_cli.diffusion.checkpoint import obtain_checkpoint
 from dtape_cli.diffusion.settings import Fast
+from dtape_cli.diffusion.unet.checkpoint import obtain_checkpoint
 
 COUNT, SHARD = 10_000, 2_500
 # A child starts with its parent's peak, so a small process in between asks for it.

@@ -8,21 +8,19 @@ from diffusers import DDPMScheduler, UNet2DModel
 
 from benchmarks import baselines
 from benchmarks.timing import medians, print_row
-from dtape_cli.cache.keys import image_keys
+from dtape_cli.api import Adapter
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.inspection import inspect
 from dtape_cli.classifiers.loading import load_classifier
 from dtape_cli.classifiers.wide_resnet import WideResNet
 from dtape_cli.datasets.base import Shift
 from dtape_cli.datasets.benchmark import EmbeddedSource
+from dtape_cli.datasets.pixels import image_keys
 from dtape_cli.devices import to_pixels, to_tensor
-from dtape_cli.diffusion.checkpoint import obtain_checkpoint
-from dtape_cli.diffusion.engine import Engine
 from dtape_cli.diffusion.noise import Noise
-from dtape_cli.diffusion.precision import choose_precision
+from dtape_cli.diffusion.projector import Projector
 from dtape_cli.diffusion.settings import Fast, Paper
-from dtape_cli.experiment.learner import Learner, uses_bf16
-from dtape_cli.methods.registry import choose_method
+from dtape_cli.diffusion.unet.checkpoint import obtain_checkpoint
 
 PAPER_STEPS = 10
 
@@ -31,8 +29,8 @@ def sample(count, corruption="fog"):
     return EmbeddedSource().read(Shift(corruption, 5), np.arange(count) % 200, 32)
 
 
-def run_engine(engine, sampler, pixels):
-    return np.concatenate(list(engine.project(sampler, pixels, image_keys(pixels).tolist(), 0)))
+def run_projector(projector, sampler, pixels):
+    return np.concatenate(list(projector.project(sampler, pixels, image_keys(pixels))))
 
 
 def psnr(one, other):
@@ -41,11 +39,9 @@ def psnr(one, other):
 
 def _projection_row(options, sampler, count, batch_sizes, plain):
     device, pixels, results = options.device, sample(count), {}
-    engine = Engine(
-        obtain_checkpoint(options.diffusion), device, choose_precision(None, device, sampler, 150_000), None
-    )
-    if options.compile:
-        engine.compile()
+    projector = Projector(options.diffusion, device=str(device))
+    backend = projector.backend(sampler)
+    backend.compile(sampler, count, bool(options.compile))
     x0 = to_tensor(pixels, device) * 2 - 1
     noise = Noise(image_keys(pixels).tolist(), 0, x0)(0)
 
@@ -53,11 +49,11 @@ def _projection_row(options, sampler, count, batch_sizes, plain):
         results["plain"] = to_pixels(torch.cat(list(map(plain, x0.split(size), noise.split(size)))) / 2 + 0.5)
 
     def ours():
-        results["dtape"] = run_engine(engine, sampler, pixels)
+        results["dtape"] = run_projector(projector, sampler, pixels)
 
     seconds = medians({size: partial(theirs, size) for size in batch_sizes} | {"dtape": ours}, options.repeats)
     best = min(batch_sizes, key=seconds.get)
-    check = f"{engine.precision_for(sampler)}; baseline at batch {best}"
+    check = f"{backend.precision_for(sampler)}; baseline at batch {best}"
     check += f"; {psnr(results['plain'], results['dtape']):.0f} dB from it" if isinstance(sampler, Fast) else ""
     rates = [count * sampler.passes / seconds[name] for name in ("dtape", best)]
     print_row(f"`{sampler.name}` projection", rates[0], "passes/s", rates[1], rates[0] / rates[1], check)
@@ -83,15 +79,14 @@ def _adaptation_rows(options, name, model):
     x = to_tensor(sample(200, "gaussian_noise"), options.device)
     g = to_tensor(sample(200, "speckle_noise"), options.device)
 
-    def learner(method):
-        choice = choose_method(method)
-        return Learner(model, choice, 200, 0, uses_bf16("auto", choice, model))
+    def adapter(method):
+        return Adapter(model, method, device=str(options.device))
 
     for method in ("cotta", "dtape"):
-        ours, plain, found = learner(method), getattr(baselines.MeanTeacher(model.net), method), {}
+        ours, plain, found = adapter(method), getattr(baselines.MeanTeacher(model.net), method), {}
 
         def step_ours(ours=ours, found=found):
-            found["dtape"] = ours(x, [g]).argmax(1).cpu()
+            found["dtape"] = ours.step(x, [g]).argmax(1).cpu()
 
         def step_plain(ours=ours, plain=plain, found=found):
             torch.manual_seed(ours.step_seed())
@@ -99,10 +94,10 @@ def _adaptation_rows(options, name, model):
 
         contenders = {"dtape": step_ours, "plain": step_plain}
         if method == "dtape":
-            contenders["plus"] = lambda plus=learner("dtape-plus"): plus(x, [g, g]).cpu()  # noqa: B008
+            contenders["plus"] = lambda plus=adapter("dtape-plus"): plus.step(x, [g, g]).cpu()  # noqa: B008
         ms = {key: 1000 * value for key, value in medians(contenders, options.repeats).items()}
         alike = (found["dtape"] == found["plain"]).sum()
-        check = f"{'bf16' if ours.source.use_bf16 else 'fp32'}; {alike} of 200 predictions alike"
+        check = f"{'bf16' if ours.recipe.source.use_bf16 else 'fp32'}; {alike} of 200 predictions alike"
         print_row(f"`{method}` step, {name}", ms["dtape"], "ms", ms["plain"], ms["plain"] / ms["dtape"], check)
     print_row(
         f"`dtape-plus` step against `dtape`'s, {name}",

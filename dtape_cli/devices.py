@@ -21,8 +21,8 @@ def choose_device(name: str = "auto") -> torch.device:
         raise UserError(f"Unknown device '{name}'. Choose auto, cpu, cuda, cuda:N or mps.")
     if int(index or 0) >= counts[kind]:
         raise UserError(
-            f"--device {name} is not available: torch {torch.__version__} sees {counts[kind]} {kind} devices. "
-            "Use --device cpu, or check the driver and the torch build."
+            f"`device={name}` is not available: torch {torch.__version__} sees {counts[kind]} {kind} devices. "
+            "Use `device=cpu`, or check the driver and the torch build."
         )
     if kind == "cuda":  # torchrun starts one process a card
         return torch.device(kind, int(index or os.environ.get("LOCAL_RANK", "0")) % counts[kind])

@@ -21,8 +21,10 @@ def refuse_error_page(path: Path, origin: object = None) -> None:
                 )
 
 
-def require_md5(path: Path, expected: str, origin: object) -> None:
-    if (found := file_digest(path, "md5")) != expected:
+def require_checksum(path: Path, checksum: str, origin: object) -> None:
+    algorithm, _, expected = checksum.partition(":")
+    found = file_digest(path, algorithm)
+    if found != expected:
         raise UserError(f"{origin} has the checksum {found}, not the published {expected}. Download it again.")
 
 

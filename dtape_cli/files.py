@@ -63,7 +63,7 @@ def require_writable(folder: Path) -> None:
     except OSError as error:
         raise UserError(
             f"Cannot write in {folder}: {error.strerror}. Make it writable, or choose another place "
-            "(--workdir moves the workspace)."
+            "(`workdir` moves the workspace)."
         ) from error
 
 
@@ -77,12 +77,25 @@ def remove_partial_files(folder: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def require_empty_folder(folder: Path, force: bool) -> None:
+    require_writable(folder)
+    if not force and set(folder.iterdir()) - set(partial_files(folder)):
+        raise UserError(f"{folder} is not empty. Choose another folder, or add `force` to write over it.")
+
+
 def require_outside(path: Path, inputs: Iterable[Path], mend: str = "Choose a place outside it.") -> None:
     """dtape writes nothing over what it reads, nor inside it."""
     places = [place for place in (path.resolve(), *path.resolve().parents) if place.exists()]
     for given in inputs:
         if given.exists() and any(map(given.samefile, places)):
             raise UserError(f"Writing {path} would change {given}, which is your input. {mend}")
+
+
+def require_apart(folder: Path, data: Path) -> None:
+    """For a folder that is written from this data."""
+    require_outside(folder, [data])
+    if data.exists() and data.resolve().is_relative_to(folder.resolve()):
+        raise UserError(f"{data} is inside {folder}, where it could be overwritten. Choose another folder.")
 
 
 @dataclass(frozen=True)
@@ -98,7 +111,7 @@ class Output:
             raise UserError(f"{path} is not a regular file. Give a file name.")
         is_claimed = claims is not None and path.exists() and (claims / f"{file_digest(path)}.claim").exists()
         if path.exists() and not force and not is_claimed:
-            raise UserError(f"{path} exists. Choose another name, or add --force to overwrite it.")
+            raise UserError(f"{path} exists. Choose another name, or add `force` to overwrite it.")
         require_writable(path.parent)
         return cls(path, force or is_claimed)
 

@@ -30,14 +30,18 @@ def free_memory() -> int:
     return max(0, int(min(free)))
 
 
-def require_memory(needed: int, what: object, mend: str = "Use --limit, or split the data.") -> None:
+def require_memory(needed: int, what: object, mend: str) -> None:
     if needed > 2**24 and needed > (free := free_memory()):  # asking costs more than a small image does
         raise UserError(f"{what} needs {describe_bytes(needed)} of memory, and {describe_bytes(free)} is free. {mend}")
 
 
-def require_disk(needed: int, folder: Path, what: object) -> None:
+def free_disk(folder: Path) -> int:
     existing = next(place for place in (folder, *folder.absolute().parents) if place.exists())
-    if needed > (free := shutil.disk_usage(existing).free):
+    return shutil.disk_usage(existing).free
+
+
+def require_disk(needed: int, folder: Path, what: object) -> None:
+    if needed > (free := free_disk(folder)):
         raise UserError(
             f"{what} needs {describe_bytes(needed)} in {folder}, and that disk has {describe_bytes(free)} free. "
             "Free some space, or choose another disk."

@@ -19,14 +19,14 @@ def describe_duration(seconds: float) -> str:
 
 
 class Progress:
-    """Counts images, and estimates the time left from the rate so far."""
+    """Counts work, and estimates the time left from the rate so far."""
 
-    def __init__(self, label: str, total: int, done: int = 0) -> None:
+    def __init__(self, label: str, total: int, done: int = 0, unit: str = "image") -> None:
         self.label, self.total, self.done = label, total, done
         self._done_at_start = done
         self._started = self._last_line = time.monotonic()
         self._animated = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
-        self._bar = tqdm(desc=label, total=total, initial=done, unit="image", leave=False, disable=not self._animated)
+        self._bar = tqdm(desc=label, total=total, initial=done, unit=unit, leave=False, disable=not self._animated)
 
     def __enter__(self) -> "Progress":
         return self
@@ -39,7 +39,11 @@ class Progress:
         self._bar.set_postfix_str(status, refresh=False)
         self._bar.update(count)
         now = time.monotonic()
-        if not self._animated and now - self._last_line > SECONDS_BETWEEN_LINES and self.done < self.total:
+        if (
+            not self._animated
+            and now - self._last_line > SECONDS_BETWEEN_LINES
+            and self._done_at_start < self.done < self.total
+        ):
             self._last_line = now
             left = (self.total - self.done) * (now - self._started) / (self.done - self._done_at_start)
             log.info(f"{self.label}: {self.done:,} of {self.total:,}, about {describe_duration(left)} left. {status}")

@@ -1,8 +1,27 @@
-"""Keeping users' names as plain text, wherever they are shown."""
+"""Reading users' text, and keeping it plain text wherever it is shown."""
 
 import re
+import unicodedata
+from pathlib import Path
+
+from dtape_cli.errors import UserError, first_line
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} ({first_line(error)}). Check the path, and save it as UTF-8.") from error
+
+
+def read_lines(path: Path) -> list[str]:
+    """Those that are not blank."""
+    lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    if not lines:
+        raise UserError(f"{path} is empty. Write one entry a line.")
+    return lines
 
 
 def printable(text: str) -> str:

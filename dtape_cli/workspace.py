@@ -43,7 +43,7 @@ class Workspace:
         chosen = workdir or os.environ.get("DTAPE_WORKDIR")
         root = Path(chosen or "data").expanduser().absolute()
         if root.exists() and not root.is_dir():
-            raise UserError(f"The workspace {root} is not a folder. Choose another with --workdir.")
+            raise UserError(f"The workspace {root} is not a folder. Choose another with `workdir`.")
         return cls(root, bool(chosen))
 
     @property
@@ -53,6 +53,10 @@ class Workspace:
     @property
     def engines(self) -> Path:
         return self.root / "engines"
+
+    @property
+    def keys(self) -> Path:
+        return self.root / "keys"
 
     @property
     def models(self) -> Path:
@@ -114,7 +118,8 @@ class Workspace:
         path = self.root / Path(value).expanduser()
         if KEYS[key] is Path:
             return path
-        is_path = (key == "data" and value != EMBEDDED) or is_file_spec(value) or (key == "diffusion" and path.exists())
+        is_model_folder = key == "diffusion" and value != "photo" and path.exists()
+        is_path = (key == "data" and value != EMBEDDED) or is_file_spec(value) or is_model_folder
         return str(path) if is_path else value
 
     def require_trusted(self, key: str) -> None:
@@ -122,7 +127,7 @@ class Workspace:
         if not self.is_chosen and is_file_spec(self.defaults[key]):
             raise UserError(
                 f"{self.config} names Python code as '{key}', and dtape did not run it. If you trust that file, "
-                f"choose its workspace: add --workdir {self.root}, or set DTAPE_WORKDIR."
+                f"choose its workspace: add `workdir={self.root}`, or set DTAPE_WORKDIR."
             )
 
     def set_default(self, key: str, value: str) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dtape_cli.assets import EMBEDDED
 from dtape_cli.classifiers.loading import load_classifier
-from dtape_cli.diffusion.settings import DEFAULT_DIFFUSION
+from dtape_cli.diffusion.settings import DDPM
 
 PER_CLASS, CLASSES, MOST_DRAWS, BATCH, STEPS = 20, 10, 600, 20, 50
 
@@ -37,8 +37,8 @@ def main() -> None:
     args = parser.parse_args()
 
     first, second = (load_classifier(spec).model for spec in (EMBEDDED, args.second_classifier))
-    unet = UNet2DModel.from_pretrained(DEFAULT_DIFFUSION).to(memory_format=torch.channels_last)
-    scheduler = DDIMScheduler.from_pretrained(DEFAULT_DIFFUSION)
+    unet = UNet2DModel.from_pretrained(DDPM).to(memory_format=torch.channels_last)
+    scheduler = DDIMScheduler.from_pretrained(DDPM)
     scheduler.set_timesteps(STEPS)
 
     torch.manual_seed(0)

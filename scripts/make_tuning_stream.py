@@ -12,8 +12,9 @@ import numpy as np
 from scipy import ndimage
 
 from dtape_cli.datasets.corruptions import corrupt
+from dtape_cli.datasets.depth import to_uint8
 from dtape_cli.datasets.names import VALIDATION_CORRUPTIONS
-from dtape_cli.datasets.pixels import LUMA, Pixels, to_uint8
+from dtape_cli.datasets.pixels import LUMA, Pixels
 
 FIRST = 5000
 

@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from dtape_cli.adapter.recipe import Recipe
 from dtape_cli.allocator import keep_freed_memory
-from dtape_cli.cache.projector import Projector
+from dtape_cli.api import Adapter
+from dtape_cli.cache.projections import projections_for
 from dtape_cli.classifiers.loading import load_classifier
 from dtape_cli.datasets.base import Shift
 from dtape_cli.devices import choose_device, to_tensor
 from dtape_cli.diffusion.settings import make_sampler
-from dtape_cli.experiment.learner import Learner, uses_bf16
 from dtape_cli.experiment.streams import Stream
 from dtape_cli.methods.registry import choose_method
 from dtape_cli.workspace import Workspace
@@ -34,15 +35,14 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=1000)
     parser.add_argument("--batch-size", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--diffusion")
     parser.add_argument("--precision", help="of the UNet")
     args = parser.parse_args()
 
     keep_freed_memory()
-    workspace, device = Workspace.at(None), choose_device()
-    projector, model = (
-        Projector(workspace.projections, workspace.engines, precision=args.precision),
-        load_classifier(args.model, device=device).model,
-    )
+    device = choose_device()
+    model = load_classifier(args.model, device=device).model
+    projections = projections_for(model.size, args.diffusion, 0, args.precision, "auto", Workspace.at(None))
     files = sorted(args.folder.glob("*.npz"))
     pixels = np.concatenate([np.load(file)["images"][: args.limit] for file in files])
     labels = np.load(files[0])["labels"][: args.limit]
@@ -53,15 +53,17 @@ def main() -> None:
         samplers = (
             [make_sampler(**one) for one in options["samplers"]] if "samplers" in options else choice.kind.projections
         )
-        projector.ensure(samplers, lambda: [pixels])
-        inputs = [pixels, *(projector.read(sampler, pixels) for sampler in samplers)]
-        learner = Learner(model, choice, args.batch_size, 0, uses_bf16("auto", choice, model))
+        with projections:
+            inputs = [pixels, *(projections.of(sampler, pixels) for sampler in samplers)]
+        adapter = Adapter.of(Recipe(model, choice, samplers, projections, args.batch_size))
         predicted = torch.zeros(args.rounds * len(pixels), dtype=torch.long)
         for block in stream.blocks:
+            if block.resets:
+                adapter.reset()
             for positions in stream.batches(block, len(labels), labels):
                 places = positions + block.segments.start * len(labels)
                 x, *views = (to_tensor(one[places % len(pixels)], device) for one in inputs)
-                predicted[places] = learner(x, views).argmax(1).cpu()
+                predicted[places] = adapter.step(x, views).argmax(1).cpu()
         for errors in 100 * (predicted.view(args.rounds, len(files), -1).numpy() != labels).mean(2):
             print(*(f"{error:5.1f}" for error in errors), f"| {errors.mean():.2f}", json.dumps(options), flush=True)
 

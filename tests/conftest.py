@@ -125,10 +125,10 @@ def real_photos():
 
 @pytest.fixture(scope="session")
 def real_ddpm():
-    from dtape_cli.diffusion.checkpoint import obtain_checkpoint
-    from dtape_cli.diffusion.settings import DEFAULT_DIFFUSION
+    from dtape_cli.diffusion.settings import DDPM
+    from dtape_cli.diffusion.unet.checkpoint import obtain_checkpoint
 
-    return obtain_checkpoint(DEFAULT_DIFFUSION)
+    return obtain_checkpoint(DDPM)
 
 
 @pytest.fixture

@@ -2,16 +2,21 @@ import csv
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 from typer.testing import CliRunner
 
 from dtape_cli.cache.shards import read_images, read_shard, shard_paths
 from dtape_cli.cli.app import app
-from dtape_cli.methods.registry import METHODS
+from dtape_cli.datasets.base import Shift
+from dtape_cli.datasets.pixels import image_keys
+from dtape_cli.methods.registry import built_in
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -22,7 +27,15 @@ TWO = (*NOISE, "--corruption", "fog")
 
 def cheap(method):
     """The method, with a sampler that needs no diffusion model if it projects at all."""
-    return ("--method", method, *(("--sampler", "blur") if METHODS[method].projections else ()))
+    return ("--method", method, *(("--sampler", "blur") if built_in(method).projections else ()))
+
+
+def all_pixels(dataset):
+    return np.concatenate(list(dataset.stream(Shift())))
+
+
+def projected(projector, sampler, pixels):
+    return np.concatenate(list(projector.project(sampler, pixels, image_keys(pixels))))
 
 
 class Command:
@@ -96,6 +109,27 @@ def save_tiny_diffusion(folder, seed=0, scheduler=None, **unet):
     }
     DDPMPipeline(UNet2DModel(**config | unet), DDPMScheduler(**scheduler or {})).save_pretrained(folder)
     return folder
+
+
+def save_pictures(folder, pixels, names):
+    for image, name in zip(pixels, names, strict=True):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / name, "PNG")
+    return folder
+
+
+def interrupt_after(monkeypatch, owner, name, calls):
+    """A real Ctrl-C, in the middle of a step."""
+    original, made = getattr(owner, name), []
+
+    def counted(*arguments):
+        made.append(1)
+        if len(made) == calls:
+            signal.raise_signal(signal.SIGINT)
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, counted)
+    return made
 
 
 def read_csv(path):

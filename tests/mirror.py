@@ -17,6 +17,7 @@ import torch
 from dtape_cli.classifiers import loading
 from dtape_cli.classifiers.wide_resnet import WideResNet
 from dtape_cli.datasets.fetching import ARCHIVES
+from dtape_cli.datasets.imagenet_c import GROUPS
 from dtape_cli.datasets.names import CORRUPTIONS
 from dtape_cli.digests import file_digest
 
@@ -52,8 +53,13 @@ def write_downloads(folder, images):
 
 
 def patch_catalogue(folder, setitem=setitem):
-    for name, archive in list(ARCHIVES.items()):
-        setitem(ARCHIVES, name, replace(archive, md5=file_digest(folder / archive.file, "md5"), size=10**7))
+    for catalogue, name, archive in [(one, *item) for one in (ARCHIVES, GROUPS) for item in one.items()]:
+        if (folder / archive.file).exists():
+            setitem(
+                catalogue,
+                name,
+                replace(archive, checksum=f"md5:{file_digest(folder / archive.file, 'md5')}", size=10**7),
+            )
     setitem(vars(loading), "WideResNet", partial(WideResNet, 10, 1))
 
 

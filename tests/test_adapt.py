@@ -9,9 +9,9 @@ import pytest
 import torch
 from helpers import NOISE, TWO, cheap, python_blocks, read_csv
 
+from dtape_cli.adapter.health import Health
 from dtape_cli.datasets.corruptions import corrupt
-from dtape_cli.experiment.health import Health
-from dtape_cli.methods.registry import METHODS
+from dtape_cli.method_names import METHODS
 
 SPY = """
 import json, torch

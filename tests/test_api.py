@@ -6,11 +6,11 @@ import torch
 from helpers import python_blocks, read_csv
 from PIL import Image
 
-from dtape_cli import api
 from dtape_cli.api import Adapter, UserError, project
 from dtape_cli.datasets.corruptions import corrupt
 from dtape_cli.devices import to_tensor
-from dtape_cli.diffusion import engine, precision
+from dtape_cli.diffusion import projector
+from dtape_cli.diffusion.unet import backend, precision
 
 
 def test_the_documented_example(sample):
@@ -46,11 +46,11 @@ def test_an_adapter_learns_resets_and_leaves_the_callers_things_alone(embedded, 
 
 @pytest.mark.parametrize("cached", [False, True])
 def test_an_adapter_keeps_one_precision(tiny_model, tiny_diffusion, images, monkeypatch, tmp_path, cached):
-    asked, prepare = [], engine.prepare
+    asked, prepare = [], backend.prepare
     monkeypatch.setattr(precision, "has_fast_int8", lambda _: False)
     monkeypatch.setattr(precision, "has_fast_bf16", lambda _: True)
-    monkeypatch.setattr(engine, "prepare", lambda *given: asked.append(given[2]) or prepare(*given))
-    api._engine.cache_clear()
+    monkeypatch.setattr(backend, "prepare", lambda *given: asked.append(given[2]) or prepare(*given))
+    projector._backend.cache_clear()
     place = {"diffusion": tiny_diffusion, "device": "cpu", "workdir": tmp_path if cached else None}
     adapter = Adapter(tiny_model.net, "dda", **place)
     for batch in images.split(100):
@@ -75,14 +75,15 @@ def test_a_sampler_for_a_method_without_projections_is_refused(embedded):
         Adapter(embedded, "tent", sampler="blur")
 
 
-def test_wrong_tensors_are_refused(images):
+def test_wrong_tensors_are_refused(images, tiny_diffusion):
     for wrong, words in (
         (images * 255, "outside"),
         (images.permute(0, 2, 3, 1), "shape"),
-        (images[..., :16, :16], "32 pixels"),
     ):
         with pytest.raises(UserError, match=words):
             project(wrong)
+    with pytest.raises(UserError, match="32 pixels"):
+        project(images[..., :16, :16], diffusion=tiny_diffusion)
 
 
 def test_the_demo_compares_methods_and_saves_a_picture(dtape):

@@ -13,7 +13,8 @@ from helpers import NOISE, TWO, finish, read_csv, save_tiny_diffusion
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from dtape_cli.diffusion import engine, precision
+from dtape_cli.diffusion.projector import Projector
+from dtape_cli.diffusion.unet import precision
 
 FEW = (*NOISE, "--limit", 6)
 
@@ -117,7 +118,7 @@ def test_gradual_projects_each_distinct_segment_once(dtape):
 
 
 def test_a_long_job_is_announced_with_the_faster_choice(dtape, monkeypatch):
-    monkeypatch.setattr(engine.Engine, "project", lambda *_: iter(()))
+    monkeypatch.setattr(Projector, "project", lambda *_: iter(()))
     notes = dtape("project", "--sampler", "paper").stderr
     assert "hours" in notes and "--sampler fast" in notes
 

@@ -7,18 +7,18 @@ import unicodedata
 import cv2
 import numpy as np
 import pytest
-from helpers import read_csv
+from helpers import all_pixels, read_csv
 from PIL import Image
 
-from dtape_cli.datasets.base import Dataset, Shift
 from dtape_cli.datasets.class_names import read_class_names
+from dtape_cli.datasets.dataset import Dataset
 from dtape_cli.datasets.names import CIFAR10_CLASSES
 from dtape_cli.datasets.opening import open_source
 from dtape_cli.errors import UserError
 
 
 def read(path, size=32):
-    return Dataset(open_source(path), size).pixels(Shift())
+    return all_pixels(Dataset(open_source(path), size))
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_grey_arrays_become_rgb(tmp_path, sample):
         ({"images": np.zeros((2, 32, 32, 3)), "digit": [1, 2]}, "'digit'"),
         ({"images": np.zeros((2, 32, 32, 3)), "y": [1, 2], "target": [2, 1]}, "y and target"),
         ({"images": np.arange(8192).reshape(2, 32, 32, 4).astype(np.uint8)}, "fourth channel"),
-        ({"images": np.full((2, 32, 32, 3), 1100, np.uint16)}, "--bit-depth"),
+        ({"images": np.full((2, 32, 32, 3), 1100, np.uint16)}, "`bit_depth`"),
         ({"images": np.array([print], object)}, "not a plain array"),
         ({"images": np.zeros((2, 32, 32, 3)), "labels": [1, 2, 3]}, "Give 2"),
         ({"images": np.zeros((2, 32, 32, 3)), "labels": ["cat", "dog"]}, "whole numbers"),
@@ -129,7 +129,7 @@ def test_bit_depth_comes_from_the_whole_set(tmp_path, sample, suffix, kind, whit
 
 def test_a_given_bit_depth_settles_dark_pictures(tmp_path):
     Image.fromarray(np.full((32, 32), 1028, np.uint16)).save(tmp_path / "dark.png")
-    assert (Dataset(open_source(tmp_path, bit_depth=16), 32).pixels(Shift()) == 4).all()
+    assert (all_pixels(Dataset(open_source(tmp_path, bit_depth=16), 32)) == 4).all()
 
 
 def test_a_stack_of_pages_is_refused(tmp_path, sample):

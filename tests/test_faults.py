@@ -6,7 +6,6 @@ import os
 import random
 import resource
 import shutil
-import signal
 import time
 import zipfile
 from collections.abc import Callable
@@ -16,18 +15,18 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import NOISE, ROOT, TWO, cheap, finish, flip_bit, read_csv
+from helpers import NOISE, ROOT, TWO, cheap, finish, flip_bit, interrupt_after, read_csv
 from kills import kill_then_finish, uninterrupted
 from PIL import Image
 
 from dtape_cli import assets
+from dtape_cli.api import Adapter
 from dtape_cli.cache.shards import DamagedShardError, read_images, read_shard
-from dtape_cli.diffusion.engine import Engine
+from dtape_cli.diffusion.backend import Backend
 from dtape_cli.digests import file_digest
-from dtape_cli.experiment import run
-from dtape_cli.experiment.learner import Learner
 from dtape_cli.experiment.records import read_records
-from dtape_cli.methods.registry import METHODS
+from dtape_cli.files import Output
+from dtape_cli.method_names import METHODS
 
 KILLS_EACH = int(os.environ.get("KILLS_EACH", "1"))
 FEW = (*NOISE, "--limit", 8)
@@ -89,20 +88,6 @@ def test_a_rerun_after_kills_gives_the_uninterrupted_result(dtape, jobs, verb):
     assert kills == KILLS_EACH
 
 
-def interrupt_after(monkeypatch, owner, name, calls):
-    """A real Ctrl-C, in the middle of a step."""
-    original, made = getattr(owner, name), []
-
-    def counted(*arguments):
-        made.append(1)
-        if len(made) == calls:
-            signal.raise_signal(signal.SIGINT)
-        return original(*arguments)
-
-    monkeypatch.setattr(owner, name, counted)
-    return made
-
-
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_resumes_with_identical_predictions(dtape, models, monkeypatch, tmp_path, method):
     job = (
@@ -118,7 +103,7 @@ def test_every_method_resumes_with_identical_predictions(dtape, models, monkeypa
     )
     job += ("--option", "augmentations=2") * (method == "cotta") + ("--setting", "reset") * (method == "tent")
     dtape(*job, "--predictions", tmp_path / "whole.csv", "--save-model", tmp_path / "whole")
-    steps = interrupt_after(monkeypatch, Learner, "__call__", 5)
+    steps = interrupt_after(monkeypatch, Adapter, "step", 5)
     stopped = dtape.invoke(*job)
     assert stopped.exit_code == 130 and "same command" in stopped.stderr
     assert (
@@ -133,7 +118,7 @@ def test_every_method_resumes_with_identical_predictions(dtape, models, monkeypa
 
 def test_a_stop_between_the_two_outputs_does_not_block_the_rerun(dtape, monkeypatch, tmp_path):
     job = ("adapt", *FEW, "--method", "bn", "--save-model", tmp_path / "m", "--predictions", tmp_path / "p.csv")
-    interrupt_after(monkeypatch, run, "write_predictions", 1)
+    interrupt_after(monkeypatch, Output, "claimed", 2)
     assert dtape.invoke(*job).exit_code == 130 and (tmp_path / "m").exists()
     dtape(*job)
     assert len(read_csv(tmp_path / "p.csv")) == 8
@@ -143,7 +128,7 @@ def test_a_stop_between_the_two_outputs_does_not_block_the_rerun(dtape, monkeypa
 def test_a_damaged_checkpoint_is_not_used(dtape, monkeypatch):
     job = ("adapt", *FEW, "--method", "tent", "--batch-size", 2)
     expected = dtape.json(*job)["segments"]
-    interrupt_after(monkeypatch, Learner, "__call__", 2)
+    interrupt_after(monkeypatch, Adapter, "step", 2)
     dtape.invoke(*job)
     flip_bit(next((dtape.workdir / "checkpoints").iterdir()), 900_000)
     again = dtape(*job, "--json")
@@ -151,7 +136,7 @@ def test_a_damaged_checkpoint_is_not_used(dtape, monkeypatch):
 
 
 def test_ctrl_c_keeps_finished_projections(dtape, monkeypatch):
-    interrupt_after(monkeypatch, Engine, "_project_batch", 3)
+    interrupt_after(monkeypatch, Backend, "project", 3)
     assert dtape.invoke("project", *FEW, "--batch-size", 3).exit_code == 130
     assert dtape.json("project", *FEW)["reused"] == 6
 
@@ -175,7 +160,7 @@ def test_a_damaged_shard_is_named_and_recomputed(dtape, spoil, job):
     (shard,), expected = dtape.shards, dtape.projections()
     spoil(shard)
     os.utime(shard, (0, 0))
-    assert shard.name in dtape(*job, *FEW).stderr
+    assert shard.name in dtape(*job, *FEW, "--precision", "fp32").stderr
     assert dtape.projections() == expected
 
 
@@ -259,14 +244,14 @@ def test_read_only_caches_work_and_read_only_workspaces_end_clearly(dtape):
 
 
 def test_projection_retries_with_smaller_batches_when_memory_runs_out(dtape, monkeypatch):
-    original, fits = Engine._project_batch, 0
+    original, fits = Backend.project, 0
 
     def limited(engine, sampler, pixels, *rest):
         if len(pixels) > fits:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return original(engine, sampler, pixels, *rest)
 
-    monkeypatch.setattr(Engine, "_project_batch", limited)
+    monkeypatch.setattr(Backend, "project", limited)
     assert "one image" in dtape.error("project", *FEW)
     fits = 3
     assert "batches of 2" in dtape("project", *FEW).stderr
@@ -274,7 +259,7 @@ def test_projection_retries_with_smaller_batches_when_memory_runs_out(dtape, mon
 
 
 def test_adaptation_that_runs_out_of_memory_names_the_batch_size(dtape, monkeypatch):
-    monkeypatch.setattr(Learner, "__call__", lambda *_: torch.empty(2**50))
+    monkeypatch.setattr(Adapter, "step", lambda *_: torch.empty(2**50))
     assert "--batch-size" in dtape.error("adapt", *FEW)
     assert len(dtape.projections()) == 8
 
@@ -282,17 +267,18 @@ def test_adaptation_that_runs_out_of_memory_names_the_batch_size(dtape, monkeypa
 def test_data_past_the_limits_is_refused_under_a_memory_cap(dtape, tmp_path):
     with zipfile.ZipFile(tmp_path / "large.npz", "w") as archive:
         archive.writestr("images.npy", b"")
-        archive.filelist[0].file_size = 3 * 2**30
-    np.save(tmp_path / "many.npy", np.zeros((20_000, 8, 8), np.uint8))
+        archive.filelist[0].file_size = 10**15
     (tmp_path / "photos").mkdir()
     Image.new("1", (16_000, 16_000)).save(tmp_path / "photos/huge.png")
+    (tmp_path / "scans").mkdir()
+    Image.new("1", (15_000, 15_000)).save(tmp_path / "scans/large.png")
     cap = lambda: resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))  # noqa: E731
     for data, words in (
-        ("large.npz", "3.2 GB of memory"),
-        ("many.npy", "3.0 GB of memory"),
+        ("large.npz", "1,000,000.0 GB in"),
         ("photos", "250,000,000 pixels"),
+        ("scans", "2.7 GB of memory"),
     ):
-        done = dtape.spawn("project", "--data", tmp_path / data, "--sampler", "blur", "--size", 224, preexec_fn=cap)
+        done = dtape.spawn("corrupt", tmp_path / data, tmp_path / "out", preexec_fn=cap)
         assert done.returncode == 2 and words in done.stderr, done.stderr
 
 

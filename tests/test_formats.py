@@ -9,11 +9,16 @@ import torch
 from helpers import ROOT, Command
 from safetensors.torch import load_file, save_file
 
+from dtape_cli.api import Adapter
+from dtape_cli.checkpoints import Format
 from dtape_cli.classifiers.loading import load_classifier
-from dtape_cli.experiment import checkpoints
 
 JOB = ("adapt", "--corruption", "contrast", "--limit", 4, "--device", "cpu")
 INTERRUPTED = (*JOB, "--method", "tent", "--batch-size", 2)
+
+
+def interrupt(*_):
+    raise KeyboardInterrupt
 
 
 @pytest.fixture
@@ -62,11 +67,12 @@ def test_newer_versions_are_refused_and_left_alone(old, model, monkeypatch):
     save_file(load_file(old.workdir / "adapted.safetensors"), weights, {"dtape": '{"format_version": 2}'})
     assert refusal in old.error(*INTERRUPTED, *model, "--weights", weights)
 
+    with monkeypatch.context() as stopping:  # which leaves it under the name that this release gives it
+        stopping.setattr(Adapter, "step", interrupt)
+        old.invoke(*INTERRUPTED, *model)
     (checkpoint,) = (old.workdir / "checkpoints").iterdir()
-    with monkeypatch.context() as later:
-        later.setattr(checkpoints, "FORMAT_VERSION", 2)
-        checkpoints.write_checkpoint(checkpoint, {"new": torch.zeros(1)})
-    assert refusal in old.error(*INTERRUPTED, *model) and checkpoint.exists()
+    Format("checkpoint", 3).write(checkpoint, {"new": torch.zeros(1)})
+    assert "format version 3" in old.error(*INTERRUPTED, *model) and checkpoint.exists()
 
     for path in (old.workdir / "corrupted/manifest.json", next((old.workdir / "runs").glob("dtape*.json"))):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))

@@ -14,6 +14,7 @@ from dtape_cli.classifiers.loading import load_classifier
 from dtape_cli.classifiers.statistics import blending_with_source, use_batch_statistics
 from dtape_cli.datasets.corruptions import corrupt
 from dtape_cli.devices import to_tensor
+from dtape_cli.diffusion.reference import sample_reference
 from dtape_cli.methods import augment, colour
 from dtape_cli.methods.augmentation import apply_augmentation, draw_augmentation
 from dtape_cli.methods.ensembling import Ensemble
@@ -24,7 +25,7 @@ from dtape_cli.methods.updates import restore_at_random
 
 
 def build(name, model, **options):
-    return choose_method(name, options).build(model)
+    return choose_method(name, options).build(model, sample_reference())
 
 
 @pytest.mark.parametrize(

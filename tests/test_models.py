@@ -3,18 +3,20 @@
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SHARED, read_csv
+from helpers import ROOT, SHARED, all_pixels, read_csv
 from PIL import Image
 from unusual_models import OTHER_FUNCTIONS, SAME_FUNCTION
 
 from dtape_cli import assets
+from dtape_cli.adapter.recipe import Recipe
 from dtape_cli.api import Adapter, UserError
+from dtape_cli.cache.projections import projections_for
 from dtape_cli.classifiers.loading import load_classifier
 from dtape_cli.classifiers.statistics import normalisation_parameters
-from dtape_cli.datasets.base import Dataset, Shift
+from dtape_cli.datasets.dataset import Dataset
 from dtape_cli.datasets.opening import open_source
-from dtape_cli.experiment.learner import Learner
-from dtape_cli.methods.registry import METHODS, choose_method
+from dtape_cli.method_names import METHODS
+from dtape_cli.methods.registry import choose_method
 
 UNUSUAL = ROOT / "tests/unusual_models.py"
 EAGER = {
@@ -48,9 +50,10 @@ def headless():
 def play(name, method, images):
     """Logits for a whole batch, a short one and a single image."""
     model = load_classifier(f"{UNUSUAL}:{name}").model
-    learner = Learner(model, choose_method(method, EAGER.get(method)), 100, 0, bf16=False)
+    projections = projections_for(32, None, 0, None, "cpu", None)
+    adapter = Adapter.of(Recipe(model, choose_method(method, EAGER.get(method)), (), projections, 100, 0, "fp32"))
     batches = (images[:100].clone(), images[100:105].clone(), images[105:106].clone())
-    logits = torch.cat([learner(x, [x.flip(2)] * len(learner.method.projections)) for x in batches])
+    logits = torch.cat([adapter.step(x, [x.flip(2)] * len(adapter.method.projections)) for x in batches])
     assert torch.equal(torch.cat(batches), images[:106])
     return logits
 
@@ -125,9 +128,7 @@ def test_a_factory_gets_the_pipeline_that_timm_gives_its_model(factories, tmp_pa
     for number, picture in enumerate(pictures):
         picture.save(tmp_path / f"photos/{number}.png")
     loaded = load_classifier(f"{factories}:{name}")
-    pixels = Dataset(open_source(tmp_path / "photos"), loaded.size, framing=loaded.preprocessing.framing).pixels(
-        Shift()
-    )
+    pixels = all_pixels(Dataset(open_source(tmp_path / "photos"), loaded.size, framing=loaded.preprocessing.framing))
     logits = loaded.model(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255)
     torch.testing.assert_close(logits, net(torch.stack(list(map(pipeline, pictures)))), atol=1e-3, rtol=0)
 

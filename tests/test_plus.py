@@ -11,11 +11,17 @@ from benchmarks.harm.tasks import Task
 from dtape_cli.api import Adapter
 from dtape_cli.datasets.corruptions import corrupt
 from dtape_cli.devices import to_tensor
-from dtape_cli.diffusion.equalising import TYPICAL_LEVELS, band_levels, equalise, stretch
+from dtape_cli.diffusion import equalising
+from dtape_cli.diffusion.equalising import band_levels, stretch
+from dtape_cli.diffusion.reference import SAMPLE_BANDS, sample_reference
+from dtape_cli.diffusion.spectrum import matched, mean_levels, spectrum
 from dtape_cli.methods.plus import drift, evidence
 from dtape_cli.methods.plus.mirror import MirrorCheck
 from dtape_cli.methods.plus.norm import AdaptiveNorm, Mixture
-from dtape_cli.methods.plus.spectrum import matched, mean_levels, spectrum
+
+
+def equalise(x):
+    return equalising.equalise(x, torch.tensor(SAMPLE_BANDS))
 
 
 def error(adapter, x, labels, batch_size):
@@ -23,7 +29,7 @@ def error(adapter, x, labels, batch_size):
 
 
 def test_typical_levels_are_those_of_the_embedded_sample(images):
-    assert band_levels(images).mean(0).tolist() == pytest.approx(TYPICAL_LEVELS, abs=0.006)
+    assert band_levels(images).mean(0).tolist() == pytest.approx(SAMPLE_BANDS, abs=0.006)
 
 
 def test_equalising_undoes_faded_contrast_and_much_of_a_blur(embedded, sample, images):
@@ -39,7 +45,7 @@ def test_equalising_undoes_faded_contrast_and_much_of_a_blur(embedded, sample, i
 
 def test_matching_leaves_ordinary_streams_alone_and_undoes_a_smear_in_one_direction(embedded, sample, images):
     def match(x):
-        return matched(spectrum(x), mean_levels(spectrum(x)))
+        return matched(spectrum(x), mean_levels(spectrum(x)), sample_reference().spectrum_at(32))
 
     smeared = nn.functional.avg_pool2d(images, (1, 5), 1, (0, 2), count_include_pad=False)
     torch.testing.assert_close(match(images), stretch(stretch(images)), atol=1e-4, rtol=0)
@@ -79,7 +85,7 @@ def test_a_lopsided_mix_of_classes_is_not_taken_for_drift():
 
 def test_a_useless_view_is_left_out(embedded, sample):
     x, adapter = to_tensor(corrupt(sample[0], "gaussian_blur", 5)), Adapter(embedded, sampler="blur", device="cpu")
-    method = adapter._learner.method
+    method = adapter.method
     assert error(lambda x: method(x, [torch.rand_like(x), x]), x, sample[1], 200) < 12
     assert set(method.weights) == {0, 1, 3}
 
@@ -87,7 +93,7 @@ def test_a_useless_view_is_left_out(embedded, sample):
 def test_learning_that_only_shrinks_the_margins_is_kept_and_learning_that_loses_the_classes_is_undone(embedded, sample):
     x, adapter = to_tensor(corrupt(sample[0], "gaussian_blur", 5)), Adapter(embedded.net, "plus-direct", device="cpu")
     adapter(x[:100])
-    teacher = adapter._learner.method.model.net
+    teacher = adapter.method.model.net
     for parameter in teacher.head.parameters():
         parameter *= 0.3
     adapter(x[100:])
@@ -101,7 +107,7 @@ def test_digits_are_not_matched_to_photographs_and_a_smear_is(embedded, sample, 
     task = Task("digits", "noise", head="flat", count=100)
     digits, photos = Adapter(task.model(sample[0], seed=0), "plus-direct"), Adapter(embedded, "plus-direct")
     photos(nn.functional.avg_pool2d(images, (1, 5), 1, (0, 2), count_include_pad=False))
-    method, x = digits._learner.method, to_tensor(task.stream(sample[0], seed=0)[0])
+    method, x = digits.method, to_tensor(task.stream(sample[0], seed=0)[0])
     method.statistics = "batch"
     method._first_looks([x, x], Mixture(0.0, near=0.6))
     assert "matching" in photos.parts and not method.is_matching

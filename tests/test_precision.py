@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 import torch
 from diffusers import UNet2DModel
-from helpers import NOISE, flip_bit
+from helpers import NOISE, flip_bit, projected
 
-from dtape_cli.cache.keys import image_keys
 from dtape_cli.datasets.corruptions import corrupt
 from dtape_cli.devices import has_fast_int8
-from dtape_cli.diffusion import int8
-from dtape_cli.diffusion.checkpoint import obtain_checkpoint
-from dtape_cli.diffusion.denoiser import load_unet
-from dtape_cli.diffusion.engine import Engine
-from dtape_cli.diffusion.precision import choose_precision, prepare
+from dtape_cli.diffusion.projector import Projector
 from dtape_cli.diffusion.samplers import FUNCTIONS
 from dtape_cli.diffusion.settings import Fast, Paper, Restore
+from dtape_cli.diffusion.unet import int8
+from dtape_cli.diffusion.unet.backend import UNetBackend
+from dtape_cli.diffusion.unet.checkpoint import obtain_checkpoint
+from dtape_cli.diffusion.unet.denoiser import load_unet
+from dtape_cli.diffusion.unet.precision import choose_precision, prepare
 
 CPU = torch.device("cpu")
 needs_int8 = pytest.mark.skipif(not has_fast_int8(CPU), reason="needs a CPU with AVX2")
@@ -30,15 +30,14 @@ def test_rewritten_unet_is_the_same_function(real_ddpm, images):
 @needs_int8
 def test_int8_is_close_to_fp32_and_ignores_the_batch(real_ddpm, sample):
     pixels = corrupt(sample[0][100:120], "shot_noise", 5)
-    engine = Engine(real_ddpm, CPU, "int8", None)
-
-    def project(engine, pixels, batch_size=None):
-        return np.concatenate(list(engine.project(Fast(), pixels, image_keys(pixels).tolist(), 0, batch_size)))
-
-    coarse = project(engine, pixels)
-    assert engine.precision_for(Fast()) == "int8"
-    assert np.abs(coarse.astype(int) - project(Engine(real_ddpm, CPU, "fp32", None), pixels)).mean() < 0.4
-    np.testing.assert_array_equal(project(engine, pixels[::-1][:7], 1), coarse[::-1][:7])
+    projector = Projector(precision="int8", device="cpu")
+    coarse = projected(projector, Fast(), pixels)
+    assert projector.backend(Fast()).precision_for(Fast()) == "int8"
+    assert (
+        np.abs(coarse.astype(int) - projected(Projector(precision="fp32", device="cpu"), Fast(), pixels)).mean() < 0.4
+    )
+    projector.batch_size = 1
+    np.testing.assert_array_equal(projected(projector, Fast(), pixels[::-1][:7]), coarse[::-1][:7])
 
 
 @needs_int8
@@ -74,7 +73,7 @@ def test_fp16_is_for_the_unet_alone(tiny_diffusion, images):
 
 
 def test_a_precision_is_tried_with_each_sampler(real_ddpm):
-    engine = Engine(real_ddpm, CPU, "bf16", None)
+    engine = UNetBackend(real_ddpm, CPU, "bf16")
     assert engine.precision_for(Restore()) == "bf16"
     assert engine.precision_for(Paper()) == "fp32"  # its first gradient is far off
 
@@ -82,5 +81,5 @@ def test_a_precision_is_tried_with_each_sampler(real_ddpm):
 def test_projections_never_use_tf32(tiny_diffusion, sample, monkeypatch):
     allowed = []
     monkeypatch.setitem(FUNCTIONS, "fast", lambda _, x, *__: allowed.append(torch.backends.cudnn.allow_tf32) or x)
-    next(Engine(obtain_checkpoint(str(tiny_diffusion)), CPU, "fp32", None).project(Fast(), sample[0][:1], [b""], 0))
+    projected(Projector(str(tiny_diffusion), precision="fp32", device="cpu"), Fast(), sample[0][:1])
     assert allowed == [False] and torch.backends.cudnn.allow_tf32

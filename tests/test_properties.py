@@ -6,18 +6,21 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from helpers import all_pixels
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
 
 from dtape_cli.cache.index import Index
-from dtape_cli.cache.keys import image_keys, make_recipe, recipe_name
-from dtape_cli.cache.projector import Part
+from dtape_cli.cache.planning import Part
+from dtape_cli.cache.recipes import make_recipe, recipe_name
 from dtape_cli.cache.shards import write_shard
-from dtape_cli.datasets.base import Dataset, Shift
+from dtape_cli.datasets.base import Shift
+from dtape_cli.datasets.dataset import Dataset
 from dtape_cli.datasets.names import CORRUPTIONS
 from dtape_cli.datasets.opening import open_source
+from dtape_cli.datasets.pixels import image_keys
 from dtape_cli.diffusion.settings import Fast, Paper, Restore, described_sampler
 from dtape_cli.errors import UserError
 from dtape_cli.experiment.streams import ORDERS, SETTINGS, Stream
@@ -57,8 +60,9 @@ def test_the_index_finds_exactly_what_was_stored(names, shards):
             write_shard(Path(folder), recipe, "fp32", "model", every[rows], images[rows])
         index = Index(Path(folder), recipe)
         assert index.holds(every).tolist() == [False] + [True] * (len(every) - 1)
-        assert index.read(every) is None
-        np.testing.assert_array_equal(index.read(every[:0:-1]), images[:0:-1])
+        found = np.zeros_like(images)
+        assert index.read_into(found, every[::-1]).tolist() == [True] * (len(every) - 1) + [False]
+        np.testing.assert_array_equal(found, images[::-1])
 
 
 @seeded
@@ -113,5 +117,5 @@ def test_a_spoilt_file_gives_images_or_a_message(name, position, flipped, trunca
     content[position % len(content)] ^= flipped
     with tempfile.TemporaryDirectory() as folder, suppress(UserError):
         Path(folder, name).write_bytes(content[:position] if truncated else content)
-        found = Dataset(open_source(Path(folder, name if ".np" in name else "")), 8).pixels(Shift())
+        found = all_pixels(Dataset(open_source(Path(folder, name if ".np" in name else "")), 8))
         assert found.dtype == np.uint8 and found.shape[1:] == (8, 8, 3)

@@ -8,9 +8,9 @@ from PIL import Image
 from dtape_cli import assets
 from dtape_cli.classifiers.loading import load_classifier
 from dtape_cli.devices import to_tensor
-from dtape_cli.diffusion.settings import DEFAULT_DIFFUSION
+from dtape_cli.diffusion.settings import DDPM
 
-REAL = ("--diffusion", DEFAULT_DIFFUSION)
+REAL = ("--diffusion", DDPM)
 
 
 def test_source_and_bn_match_an_independent_implementation(dtape, real_data):

@@ -4,21 +4,20 @@ import numpy as np
 import pytest
 import torch
 from diffusers import DDPMPipeline, DDPMScheduler, DPMSolverMultistepScheduler, UNet2DModel
-from helpers import save_tiny_diffusion
+from helpers import projected, save_tiny_diffusion
 from scipy import ndimage, stats
 from torch.nn import functional as F
 
 from dtape_cli.api import project
-from dtape_cli.cache.keys import image_keys
 from dtape_cli.devices import to_tensor
 from dtape_cli.diffusion import samplers
-from dtape_cli.diffusion.checkpoint import obtain_checkpoint
-from dtape_cli.diffusion.denoiser import Denoiser, load_schedule, load_unet
-from dtape_cli.diffusion.engine import Engine
 from dtape_cli.diffusion.lowpass import lowpass
 from dtape_cli.diffusion.noise import GOLDEN, Noise, splitmix64
 from dtape_cli.diffusion.noise_level import colour_noise, grey_noise
+from dtape_cli.diffusion.projector import Projector
 from dtape_cli.diffusion.settings import Blur, Dda, Fast, Ilvr, Paper, Restore
+from dtape_cli.diffusion.unet.checkpoint import obtain_checkpoint
+from dtape_cli.diffusion.unet.denoiser import UNetDenoiser, load_schedule, load_unet
 
 CPU = torch.device("cpu")
 SCHEDULES = [
@@ -38,7 +37,7 @@ def pair(request, tmp_path_factory):
     """Our denoiser, and the same model as plain diffusers objects."""
     folder = save_tiny_diffusion(tmp_path_factory.mktemp("model"), scheduler=request.param)
     checkpoint = obtain_checkpoint(str(folder))
-    ours = Denoiser(load_unet(checkpoint), load_schedule(checkpoint), checkpoint.scheduler, CPU)
+    ours = UNetDenoiser(load_unet(checkpoint), load_schedule(checkpoint), checkpoint.scheduler, CPU)
     unet = UNet2DModel.from_pretrained(folder / "unet").requires_grad_(False)
     return ours, unet, DDPMScheduler.from_pretrained(folder / "scheduler")
 
@@ -121,7 +120,7 @@ def test_fast_hands_the_unet_noise_that_is_alike_in_every_direction(shape):
 @pytest.mark.parametrize(("scale", "norm", "power"), [(1, "l2", 1), (4, "squared", 2)])
 def test_guidance_gradient_matches_finite_differences(tiny_diffusion, images, scale, norm, power):
     checkpoint = obtain_checkpoint(str(tiny_diffusion))
-    model = Denoiser(load_unet(checkpoint).double(), load_schedule(checkpoint).double(), checkpoint.scheduler, CPU)
+    model = UNetDenoiser(load_unet(checkpoint).double(), load_schedule(checkpoint).double(), checkpoint.scheduler, CPU)
     x, target, direction = 0.3 * draw(1).double(), lowpass(images[:2].double() * 2 - 1, scale), draw(2).double()
 
     sigma = model.sigmas[200].expand(2, 1, 1, 1)
@@ -144,10 +143,8 @@ def test_blur_matches_scipy(images):
     "settings", [Fast(), Restore(), Paper(start=200, steps=5), Ilvr(steps=3), Dda(steps=3)], ids=str
 )
 def test_projections_agree_at_any_batch_size_and_order(tiny_diffusion, sample, settings):
-    engine = Engine(obtain_checkpoint(str(tiny_diffusion)), CPU, "fp32", None)
-
     def project(pixels, batch_size):
-        return np.concatenate(list(engine.project(settings, pixels, image_keys(pixels).tolist(), 0, batch_size)))
+        return projected(Projector(str(tiny_diffusion), 0, "fp32", "cpu", batch_size=batch_size), settings, pixels)
 
     whole = project(sample[0][:7], 7).astype(int)
     assert np.abs(whole - sample[0][:7]).mean() > 2
@@ -157,8 +154,7 @@ def test_projections_agree_at_any_batch_size_and_order(tiny_diffusion, sample, s
 
 @pytest.fixture(scope="module")
 def on_the_ddpm(real_ddpm):
-    engine = Engine(real_ddpm, CPU, "fp32", None)
-    return lambda settings, x: np.concatenate(list(engine.project(settings, x, image_keys(x).tolist(), 0)))
+    return lambda settings, x: projected(Projector(precision="fp32", device="cpu"), settings, x)
 
 
 def psnr(one, other):

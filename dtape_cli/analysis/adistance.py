@@ -1,9 +1,8 @@
 """The proxy A-distance (Ben-David et al., 2006) between clean, corrupted and projected images."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,25 +13,27 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from dtape_cli.cache.keys import image_keys
-from dtape_cli.cache.projector import Projector
+from dtape_cli.cache.planning import Plan
+from dtape_cli.cache.projections import Projections
 from dtape_cli.classifiers.loading import LoadedClassifier
-from dtape_cli.datasets.base import Dataset, Shift, Source
+from dtape_cli.datasets.base import Shift, Source
+from dtape_cli.datasets.dataset import Dataset
 from dtape_cli.datasets.pixels import Pixels, Rows
 from dtape_cli.devices import describe_device, to_tensor
 from dtape_cli.diffusion.settings import Sampler
 from dtape_cli.digests import digest_of
 from dtape_cli.errors import UserError
 from dtape_cli.experiment.gallery import collect_gallery, write_gallery
-from dtape_cli.experiment.provenance import describe_inputs
-from dtape_cli.experiment.records import Record, write_record
+from dtape_cli.experiment.provenance import data_digest, describe_projection, precisions_used
+from dtape_cli.experiment.records import Record, find_record, write_record
 from dtape_cli.files import require_writable
 from dtape_cli.progress import Progress, log
 
 Vectors = NDArray[np.float32]
 
 INVERSE_REGULARISATION = {"features": 1.0, "pixels": 0.01}
-FEWEST_IMAGES = 4
+FEWEST_IMAGES, MOST_IMAGES = 4, 10_000  # a side; more would only take memory
+MOST_PIXELS_A_SIDE = 32
 BATCH = 100
 
 
@@ -47,7 +48,9 @@ def a_distance(one: Vectors, other: Vectors, inverse_regularisation: float = 1.0
 
 
 def pixel_vectors(pixels: Pixels) -> Vectors:
-    return pixels.reshape(len(pixels), -1).astype(np.float32)
+    """Of large images, a grid of pixels. Shrinking them would average their noise away."""
+    step = -(-pixels.shape[1] // MOST_PIXELS_A_SIDE)
+    return pixels[:, ::step, ::step].reshape(len(pixels), -1).astype(np.float32)
 
 
 def feature_vectors(classifier: LoadedClassifier) -> Callable[[Pixels], Vectors]:
@@ -61,19 +64,20 @@ def feature_vectors(classifier: LoadedClassifier) -> Callable[[Pixels], Vectors]
 
 
 def cached_part(
-    dataset: Dataset, shifts: Sequence[Shift], sampler: Sampler, projector: Projector
+    dataset: Dataset, shifts: Sequence[Shift], sampler: Sampler, projections: Projections
 ) -> tuple[list[Shift], Rows]:
     """For each corruption, the first of `shifts` that the cache holds; and the rows that it holds of all those."""
+    store = projections.store(sampler)
     held: dict[Shift, NDArray[np.bool_]] = {}
-    for shift in shifts:
+    for shift in shifts if len(store.index) else ():
         if dataset.source.has(shift) and all(shift.corruption != other.corruption for other in held):
-            mask = projector.index(sampler).holds(image_keys(dataset.pixels(shift)))
+            mask = store.holds(dataset.keys(shift))
             if mask.sum() >= FEWEST_IMAGES:
                 held[shift] = mask
     if not held:
         raise UserError(
             f"The cache has no {sampler.label} projections of {dataset.source.name}. Run `dtape project` first, "
-            "or name a --corruption or another --sampler."
+            "or name a `corruption` or another `sampler`."
         )
     shared = np.logical_and.reduce(list(held.values()))
     if not shared.all():
@@ -81,71 +85,92 @@ def cached_part(
     return list(held), dataset.rows[shared]
 
 
+def _spread(count: int, over: int) -> Rows:
+    return np.linspace(0, over - 1, count).round().astype(np.int64)
+
+
 @dataclass
 class Measurement:
     dataset: Dataset
     shifts: Sequence[Shift]
-    clean: Source
+    clean_source: Source
     sampler: Sampler
-    projector: Projector
+    projections: Projections
     classifier: LoadedClassifier | None  # None measures on pixels
     seed: int
     keeps_gallery: bool
+    confirm_long_job: Callable[[], None] = lambda: None
 
-    def _clean_pixels(self) -> Pixels:
-        """The same pictures where the counts say that they are; otherwise as many others."""
-        if self.clean.corruptions:
-            raise UserError(f"{self.clean.name} is a corrupted benchmark. Give --clean plain, clean images.")
-        if self.clean.count == self.dataset.source.count:
-            return self.clean.read(Shift(), self.dataset.rows, self.dataset.size, self.dataset.framing)
-        log.info("The clean set has another number of images, so they are taken for other pictures.")
-        others = Dataset(self.clean, self.dataset.size, len(self.dataset.rows), framing=self.dataset.framing)
-        return others.pixels(Shift())
-
-    @cached_property
-    def recipe(self) -> Record:
-        clean = self._clean_pixels()
-        if len(clean) < FEWEST_IMAGES:
+    def __post_init__(self) -> None:
+        if self.clean_source.corruptions:
+            raise UserError(f"{self.clean_source.name} is a corrupted benchmark. Give `clean` plain, clean images.")
+        rows = self.dataset.rows
+        self.dataset = self.dataset.with_rows(rows[_spread(min(len(rows), MOST_IMAGES), len(rows))])
+        self.clean = replace(self.dataset, source=self.clean_source, limit=len(self.dataset), shuffle=None)
+        if self.clean_source.count == self.dataset.source.count:
+            self.clean = self.clean.with_rows(self.dataset.rows)
+        else:
+            log.info("The clean set has another number of images, so they are taken for other pictures.")
+        if len(self.clean) < FEWEST_IMAGES:
             raise UserError(
-                f"A-distance needs at least {FEWEST_IMAGES} images a side, and has {len(clean)}. Give more."
+                f"A-distance needs at least {FEWEST_IMAGES} images a side, and has {len(self.clean)}. Give more."
             )
-        self.projector.ensure([self.sampler], lambda: self.dataset.sets(self.shifts))
-        digest, projection = describe_inputs(self.dataset.sets(self.shifts), None, [self.sampler], self.projector)
+        self.dataset = self.dataset.with_rows(self.dataset.rows[_spread(len(self.clean), len(self.dataset))])
+
+    @property
+    def _space(self) -> str:
+        return "features" if self.classifier else "pixels"
+
+    @property
+    def _plan(self) -> Plan:
+        is_stored = self.projections.is_stored(self.sampler) or not self.projections.may_project
+        return Plan(self.projections, self.dataset, self.shifts, [self.sampler] if is_stored else [])
+
+    def description(self) -> Record:
+        digests = [data_digest(self.dataset, self.shifts, None), self.clean.keys(Shift()).tobytes().hex()]
+        precision = precisions_used(self.dataset, self.shifts, [self.sampler], self.projections)
         return {
             "kind": "adistance",
             "seed": self.seed,
             "stream": {
                 "data": self.dataset.source.name,
-                "digest": digest_of([digest, image_keys(clean).tobytes().hex()]),
-                "setting": "features" if self.classifier else "pixels",
+                "digest": digest_of(digests),
+                "setting": self._space,
                 "shifts": [list(shift) for shift in self.shifts],
-                "count": len(clean),
+                "count": len(self.clean),
             },
             "classifier": self.classifier and self.classifier.describe(),
             "method": {"name": "adistance"},
-            "projection": projection,
+            "projection": describe_projection([self.sampler], self.projections, precision),
         }
+
+    def stored_record(self, runs: Path) -> Record | None:
+        with self.dataset, self.clean:
+            return None if any(self._plan.missing().values()) else find_record(runs, self.description())
+
+    def _distances(self, progress: Progress) -> Iterator[Record]:
+        embed = feature_vectors(self.classifier) if self.classifier else pixel_vectors
+        clean = np.concatenate([embed(pixels) for pixels in self.clean.stream(Shift())])
+        sides = {"corrupted": np.empty_like(clean), "projected": np.empty_like(clean)}
+        for shift in self.shifts:
+            for positions, pixels in zip(self.dataset.chunks(), self.dataset.stream(shift), strict=True):
+                sides["corrupted"][positions] = embed(pixels)
+                sides["projected"][positions] = embed(self.projections.of(self.sampler, pixels))
+                progress.advance(len(pixels))
+            strength = INVERSE_REGULARISATION[self._space]
+            yield shift._asdict() | {
+                side: a_distance(clean, found, strength, self.seed) for side, found in sides.items()
+            }
 
     def execute(self, runs: Path) -> Record:
         require_writable(runs)
-        record = self.recipe
-        on = record["stream"]["setting"]
-        embed = feature_vectors(self.classifier) if self.classifier else pixel_vectors
-        clean = embed(self._clean_pixels())
-        rows = []
-        with Progress("Measuring", len(self.shifts) * len(clean)) as progress:
-            for shift in self.shifts:
-                pixels = self.dataset.pixels(shift)
-                pixels = pixels[np.linspace(0, len(pixels) - 1, len(clean)).round().astype(int)]
-                sides = {"corrupted": pixels, "projected": self.projector.read(self.sampler, pixels)}
-                found = {
-                    k: a_distance(clean, embed(v), INVERSE_REGULARISATION[on], self.seed) for k, v in sides.items()
-                }
-                rows.append(shift._asdict() | found)
-                progress.advance(len(clean))
-        record = record | {"result": {"on": on, "rows": rows}}
+        with self.dataset, self.clean:
+            self._plan.announce(self.confirm_long_job)
+            with self.projections, Progress("Measuring", len(self.shifts) * len(self.clean)) as progress:
+                rows = list(self._distances(progress))
+            record = self.description() | {"result": {"on": self._space, "rows": rows}}
         if self.keeps_gallery:
-            gallery = collect_gallery(self.dataset, self.shifts, self.sampler, self.projector, self.clean)
+            gallery = collect_gallery(self.dataset, self.shifts, self.sampler, self.projections, self.clean_source)
             record["gallery"] = write_gallery(runs, record, gallery)
         device = self.classifier.model.mean.device if self.classifier else torch.device("cpu")
         return record | {"path": str(write_record(runs, record, describe_device(device)))}

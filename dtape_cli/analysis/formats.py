@@ -63,7 +63,7 @@ def grid(table: Table) -> list[list[Entry]]:
 def notes(table: Table) -> str:
     found = [table.subject]
     if any(len(row.records) > 1 and row.cells["mean"].spread is None for row in table.rows):
-        found.append("A row without ± came out alike for every seed; --shuffle lets the seed vary the order.")
+        found.append("A row without ± came out alike for every seed; `shuffle` lets the seed vary the order.")
     if any(row.paper and row.paper.comparable for row in table.rows):
         found.append(
             "Unmarked figures under 'paper' are comparable: data, model, sampler and protocol are the paper's."

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dtape_cli.assets import SAMPLE_NAME
 from dtape_cli.datasets.names import CORRUPTIONS
-from dtape_cli.diffusion.settings import DEFAULT_DIFFUSION
+from dtape_cli.diffusion.settings import DDPM
 from dtape_cli.experiment.records import Record
 
 
@@ -68,7 +68,7 @@ def _is_the_papers_set_up(record: Record, corruptions: list[str]) -> bool:
         stream["official"]
         and protocol == (list(CORRUPTIONS), 10_000, 200, 1, "standard", False)
         and model == ("robustbench:Standard", 32, {0}, {1})
-        and sampler == (faithful and (faithful, DEFAULT_DIFFUSION))
+        and sampler == (faithful and (faithful, DDPM))
     )
 
 

@@ -9,24 +9,13 @@ from statistics import fmean
 from typing import Any
 
 from dtape_cli.analysis.paper import PaperFigure, paper_figure
-from dtape_cli.diffusion.settings import DEFAULT_DIFFUSION
+from dtape_cli.diffusion.settings import DDPM
 from dtape_cli.experiment.records import Record, row_key, table_key
+from dtape_cli.method_names import METHODS
 from dtape_cli.progress import log
 
 SIDES = ("corrupted", "projected")
-FIRST_ROWS = (
-    "source",
-    "bn",
-    "dda",
-    "tent",
-    "roid",
-    "adacontrast",
-    "cotta",
-    "bn-ensemble",
-    "dtape",
-    "plus-direct",
-    "dtape-plus",
-)
+FIRST_ROWS = list(METHODS)
 
 
 @dataclass
@@ -124,7 +113,7 @@ def _sampler(record: Record) -> str:
     if not (made := record["projection"]):
         return "none"
     details = [made["precision"]] if made["denoiser"] else []
-    details += [] if made["diffusion"] in (None, DEFAULT_DIFFUSION) else [PureWindowsPath(made["diffusion"]).name]
+    details += [] if made["diffusion"] in (None, DDPM) else [PureWindowsPath(made["diffusion"]).name]
     return ", ".join([made["label"], *details, *[f"seed {made['seed']}"] * (made["seed"] != 0)])
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from dtape_cli.cache.keys import KEY_BYTES, Keys, Recipe, recipe_name
+from dtape_cli.cache.recipes import Recipe, recipe_name
 from dtape_cli.cache.shards import DamagedShardError, Shard, read_images, readable_shards, set_aside, shard_paths
-from dtape_cli.datasets.pixels import Pixels, Rows
+from dtape_cli.datasets.pixels import KEY_TYPE, Keys, Pixels, Rows
 from dtape_cli.diffusion.settings import PRECISIONS
 
 
@@ -34,8 +34,11 @@ class Index:
         # Sorted arrays take 24 bytes an image, where a dictionary would take 200.
         self._shards.sort(key=lambda shard: (PRECISIONS.index(shard.precision), shard.path))
         self._starts = np.cumsum([0, *(len(shard.keys) for shard in self._shards)])
-        everything = np.concatenate([np.empty(0, f"S{KEY_BYTES}"), *(shard.keys for shard in self._shards)])
+        everything = np.concatenate([np.empty(0, KEY_TYPE), *(shard.keys for shard in self._shards)])
         self._keys, self._positions = np.unique(everything, return_index=True)
+
+    def __len__(self) -> int:
+        return len(self._keys)
 
     def holds(self, keys: Keys) -> NDArray[np.bool_]:
         return np.searchsorted(self._keys, keys, "right") > np.searchsorted(self._keys, keys, "left")
@@ -48,20 +51,18 @@ class Index:
     def precisions(self, keys: Keys) -> set[str]:
         return {self._shards[number].precision for number in np.unique(self._locate(keys[self.holds(keys)])[0])}
 
-    def read(self, keys: Keys) -> Pixels | None:
-        """None if some are not here. That includes those of a shard that turns out to be damaged or gone."""
-        if not self.holds(keys).all():
-            return None
-        numbers, rows = self._locate(keys)
-        size = self._shards[numbers[0]].size
-        images = np.empty((len(keys), size, size, 3), np.uint8)
+    def read_into(self, images: Pixels, keys: Keys) -> NDArray[np.bool_]:
+        """Marks the images that it filled in. Those of a shard that proves damaged or gone are no longer here."""
+        is_held = self.holds(keys)
+        numbers, rows = self._locate(keys[is_held])
+        places = np.flatnonzero(is_held)
         for number in np.unique(numbers):
             try:
-                images[numbers == number] = read_images(self._shards[number], rows[numbers == number])
+                images[places[numbers == number]] = read_images(self._shards[number], rows[numbers == number])
             except (DamagedShardError, FileNotFoundError) as error:
                 if isinstance(error, DamagedShardError):
                     set_aside(error)
                 del self._shards[number]
                 self._sort()
-                return self.read(keys)  # another shard may hold copies
-        return images
+                return self.read_into(images, keys)  # another shard may hold copies
+        return is_held

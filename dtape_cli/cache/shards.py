@@ -18,8 +18,8 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from dtape_cli.cache.keys import KEY_BYTES, Keys, Recipe, recipe_name
-from dtape_cli.datasets.pixels import Pixels, Rows
+from dtape_cli.cache.recipes import Recipe, recipe_name
+from dtape_cli.datasets.pixels import KEY_BYTES, KEY_TYPE, Keys, Pixels, Rows
 from dtape_cli.errors import first_line, require_known_version
 from dtape_cli.files import write_atomically
 from dtape_cli.progress import log
@@ -29,6 +29,7 @@ DAMAGED = ".damaged"
 OWN_NAME = re.compile(r"[a-z]+-[0-9a-f]{16}-[0-9a-f]{16}")  # any other file in the folder is the user's
 COPYING_SECONDS = 600  # a short file that was written more recently may still be arriving
 SUPERBLOCK_BYTES = 96
+DENSE = 3  # rows that lie this close are read faster as one span
 TEXT_ATTRIBUTES = ("settings", "precision", "diffusion")
 
 
@@ -100,17 +101,21 @@ def read_shard(path: Path) -> Shard:
         if _index_digest(texts, keys, checksums) != file.attrs["index_sha256"]:
             raise ValueError("its index does not match its checksum")
         settings, precision, diffusion = (text.decode() for text in texts)
-        keys = keys.view(f"S{KEY_BYTES}").ravel()
+        keys = keys.view(KEY_TYPE).ravel()
         return Shard(path, json.loads(settings), precision, diffusion, file["images"].shape[1], keys, checksums)
 
 
 def read_images(shard: Shard, rows: Rows | None = None) -> Pixels:
     rows = np.arange(len(shard.keys)) if rows is None else rows
     with _opened(shard.path) as file:
-        images: Pixels = file["images"][rows.min() : rows.max() + 1][rows - rows.min()]
+        if np.ptp(rows) < DENSE * len(rows):
+            images = file["images"][rows.min() : rows.max() + 1][rows - rows.min()]
+        else:
+            distinct, places = np.unique(rows, return_inverse=True)
+            images = file["images"][distinct][places]
         if (_checksums(images) != shard.checksums[rows]).any():
             raise ValueError("an image does not match its checksum")
-    return images
+    return np.asarray(images)
 
 
 def set_aside(damage: DamagedShardError) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dtape_cli.cache.keys import recipe_name
+from dtape_cli.cache.recipes import recipe_name
 from dtape_cli.cache.shards import (
     DAMAGED,
     DamagedShardError,

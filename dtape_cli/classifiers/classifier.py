@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dtape_cli.classifiers.preprocessing import Preprocessing
 from dtape_cli.datasets.pixels import LUMA
 from dtape_cli.errors import UserError, first_line, is_out_of_memory
 
@@ -49,7 +50,10 @@ class Classifier(nn.Module):
             self.register_buffer(name, torch.empty(0), persistent=False)
         self.normalise_by(mean, std)
         self.use_bf16 = False
+        self.preprocessing: Preprocessing | None = None  # where it was loaded with one
+        self.outputs: list[int] | None = None  # those of the network that count, if not all do
         # What `inspect` finds out.
+        self.size = 0
         self.classes = 0
         self.head: str | None = None
         self.layout = torch.contiguous_format
@@ -57,6 +61,7 @@ class Classifier(nn.Module):
         self.takes_one_image = True  # not if it squeezes the batch away
         self.takes_bf16 = True
         self.has_gradients = True
+        self.is_random = False  # even in eval mode
         self.needs_input_gradient = False  # reentrant checkpointing gives its layers no gradient without one
         self.stray_layer: str | None = None  # one that runs, but is no part of the module
 
@@ -64,6 +69,16 @@ class Classifier(nn.Module):
         self.normalises = any(mean) or any(value != 1 for value in std)
         self.mean = self.mean.new_tensor(mean).view(-1, 1, 1)
         self.std = self.std.new_tensor(std).view(-1, 1, 1)
+
+    def restrict(self, outputs: Sequence[int]) -> None:
+        """From now on these outputs, in this order, are its only classes."""
+        if (
+            len(set(outputs)) != len(outputs)
+            or len(outputs) < 2
+            or not 0 <= min(outputs) <= max(outputs) < self.classes
+        ):
+            raise UserError(f"Give `class_subset` two or more of the classifier's {self.classes} classes, each once.")
+        self.outputs, self.classes = list(outputs), len(outputs)
 
     def _prepare(self, x: Tensor) -> Tensor:
         mean, std = self.mean, self.std
@@ -88,9 +103,10 @@ class Classifier(nn.Module):
                 raise
             raise UserError(
                 f"The classifier fails on a batch of shape {tuple(prepared.shape)} ({first_line(error)}). "
-                "It must take any number of images, NCHW; --size sets their side."
+                "It must take any number of images, NCHW; `size` sets their side."
             ) from error
-        return _logits_in(output, len(prepared))[: len(x)].to(x.dtype)
+        logits = _logits_in(output, len(prepared))[: len(x)].to(x.dtype)
+        return logits if self.outputs is None else logits[:, self.outputs]
 
     def features_and_logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The features are the input of the head: the last linear or convolutional layer with one output a class."""

@@ -4,10 +4,12 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from dtape_cli.classifiers.loading import STANDARD, STANDARD_FILE, find_standard, load_classifier
-from dtape_cli.datasets.base import Dataset, Shift, Source
+from dtape_cli.datasets.base import Shift, Source
+from dtape_cli.datasets.dataset import Dataset
 from dtape_cli.datasets.names import CIFAR_SIZE
 from dtape_cli.devices import to_tensor
 from dtape_cli.downloading import download, refuse_error_page
@@ -31,10 +33,11 @@ def require_published_accuracy(weights: Path, origin: object, test_set: Source, 
     model = load_classifier(STANDARD, weights, device=device).model
     dataset = Dataset(test_set, CIFAR_SIZE, IMAGES_ON_A_CPU if device.type == "cpu" else None)
     assert test_set.labels is not None
-    pixels, labels, right = dataset.pixels(Shift()), test_set.labels[dataset.rows], 0
-    with Progress("Checking the model", len(pixels)) as progress:
-        for start in range(0, len(pixels), BATCH):
-            predicted = model(to_tensor(pixels[start : start + BATCH], device)).argmax(1).cpu().numpy()
+    labels, right = test_set.labels[dataset.rows], 0
+    with Progress("Checking the model", len(dataset)) as progress:
+        for start in range(0, len(dataset), BATCH):
+            pixels = dataset.read(Shift(), np.arange(start, min(start + BATCH, len(dataset))))
+            predicted = model(to_tensor(pixels, device)).argmax(1).cpu().numpy()
             right += int((predicted == labels[start : start + BATCH]).sum())
             progress.advance(len(predicted))
             accuracy = 100 * right / progress.done
@@ -44,7 +47,7 @@ def require_published_accuracy(weights: Path, origin: object, test_set: Source, 
                     f"is {PUBLISHED_ACCURACY}%. It is another model; remove it and get the Standard one."
                 )
     log.info(
-        f"The model is {accuracy:.2f}% accurate on {len(pixels):,} clean images; {PUBLISHED_ACCURACY}% is published."
+        f"The model is {accuracy:.2f}% accurate on {len(dataset):,} clean images; {PUBLISHED_ACCURACY}% is published."
     )
 
 

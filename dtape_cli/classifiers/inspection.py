@@ -76,7 +76,7 @@ def _require_head(model: Classifier, trial: Tensor) -> None:
     if features and torch.equal(features[-1].flatten(), output.flatten()):
         raise UserError(
             f"The model has no classification head: it returns {model.classes} features, and no logits. "
-            "Give it a trained head, or give --weights a fine-tuned checkpoint."
+            "Give it a trained head, or give `weights` a fine-tuned checkpoint."
         )
 
 
@@ -139,8 +139,9 @@ def inspect(model: Classifier, size: int) -> None:
         with layers_that_run() as ran:
             logits = model(trial)
         model.requires_grad_(False)  # now that lazy layers have their weights
-        model.classes = logits.shape[1]
+        model.size, model.classes = size, logits.shape[1]
         _require_logits(logits)
+        model.is_random = not torch.allclose(model(trial), logits, rtol=1e-4, atol=1e-6)
         _require_logits(_try_gradients(model, trial))
         _require_head(model, trial)
         _find_head(model, ran)

@@ -1,6 +1,5 @@
-"""From a --model spec to a checked classifier."""
+"""From a model's spec to a checked classifier."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from dtape_cli.classifiers.compact import CompactNet
 from dtape_cli.classifiers.inspection import inspect
 from dtape_cli.classifiers.matching import load_weights
 from dtape_cli.classifiers.preprocessing import IMAGENET, Preprocessing, Stated, stated_by
-from dtape_cli.classifiers.weights import read_weights
+from dtape_cli.classifiers.weights import read_weights, weights_digest
 from dtape_cli.classifiers.wide_resnet import WideResNet
 from dtape_cli.classifiers.zoos import ZOOS, Request
 from dtape_cli.datasets.class_names import IMAGENET_CLASSES, ClassNames, imagenet_names
@@ -53,7 +52,8 @@ class LoadedClassifier:
 
     def describe(self) -> dict[str, Any]:
         identity = {"name": self.name, "digest": self.digest, "classes": self.model.classes}
-        return identity | self.preprocessing.describe()
+        subset = {"class_subset": self.model.outputs} if self.model.outputs else {}
+        return identity | self.preprocessing.describe() | subset
 
 
 def find_standard(models: Path) -> Path | None:
@@ -70,14 +70,6 @@ def _call_factory(factory: Any, spec: str) -> nn.Module:
     if not isinstance(net, nn.Module):
         raise UserError(f"{spec} returned a {type(net).__name__}. Make it return a torch.nn.Module.")
     return net
-
-
-def _weights_digest(model: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-        digest.update(name.encode())
-        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def load_classifier(
@@ -97,7 +89,7 @@ def load_classifier(
     if spec == assets.EMBEDDED:
         weights = weights or assets.CLASSIFIER
     elif spec == STANDARD and not (weights := weights or find_standard(models)):
-        raise UserError(f"{models / STANDARD_FILE} does not exist. Run `dtape fetch wrn-28-10`, or give --weights.")
+        raise UserError(f"{models / STANDARD_FILE} does not exist. Run `dtape fetch wrn-28-10`, or give `weights`.")
     checkpoint = read_weights(weights) if weights else None
     given = (checkpoint.saved if checkpoint else {}) | (overrides or {})
 
@@ -118,7 +110,7 @@ def load_classifier(
         else:
             raise UserError(
                 f"Unknown model '{spec}'. Give FILE.py:FACTORY, timm:NAME, torchvision:NAME, robustbench:NAME or "
-                f"{assets.EMBEDDED}; a checkpoint goes in --weights."
+                f"{assets.EMBEDDED}; a checkpoint goes in `weights`."
             )
         stated = stated | given
         preprocessing = Preprocessing.of(stated | {"size": stated.get("size") or own_size()})
@@ -126,8 +118,9 @@ def load_classifier(
         if checkpoint and (averaged := load_weights(model.net, checkpoint)):
             name += f" ({averaged})"
         inspect(model.to(device), preprocessing.size)
+        model.preprocessing = preprocessing
 
     architecture = f"{code.digest()}:{code.name}" if code else spec
-    digest = digest_of([architecture, preprocessing.size, _weights_digest(model)])
+    digest = digest_of([architecture, preprocessing.size, weights_digest(model)])
     is_known = is_published or "mean" in given or "std" in given
     return LoadedClassifier(model, name, digest, preprocessing, stated.get("class_names", ()), is_known)

@@ -14,7 +14,7 @@ from dtape_cli.progress import log
 AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow)(?![a-z])")
 USUAL_PLACES = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights", "last")
 LAYER_ENTRIES = ("weight", "bias", "running_mean", "running_var")
-MEND = "Give --model its architecture."
+MEND = "Give `model` its architecture."
 
 
 @dataclass

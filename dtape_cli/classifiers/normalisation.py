@@ -74,8 +74,7 @@ def _fitting(model: Classifier, images: Tensor) -> Normalisation | None:
 
 
 @torch.no_grad()
-def require_normalisation(model: Classifier, images: Tensor, naming: str) -> None:
-    """`naming` is how the caller's user gives {mean} and {std}."""
+def require_normalisation(model: Classifier, images: Tensor) -> None:
     if batch_norms(model):
         fitting = _fitting(model, images[:IMAGES])
     else:
@@ -83,8 +82,8 @@ def require_normalisation(model: Classifier, images: Tensor, naming: str) -> Non
         is_bare = is_torchvisions and model.classes == IMAGENET_CLASSES and not model.normalises
         fitting = (IMAGENET_MEAN, IMAGENET_STD) if is_bare else None
     if fitting:
-        used = naming.format(mean=as_option(model.mean.flatten()), std=as_option(model.std.flatten()))
-        better = naming.format(mean=as_option(fitting[0]), std=as_option(fitting[1]))
+        used = f"`mean=[{as_option(model.mean.flatten())}]`, `std=[{as_option(model.std.flatten())}]`"
+        better = f"`mean=[{as_option(fitting[0])}]`, `std=[{as_option(fitting[1])}]`"
         raise UserError(
             f"The classifier was trained with another normalisation than it would get. Give the one from its "
             f"training; of the usual ones, {better} fits. "

@@ -150,3 +150,5 @@ def store_statistics(model: nn.Module, batches: Iterable[Tensor], share: float =
             model(batch)
     for layer, moments in found.items():
         layer.running_mean, layer.running_var = blend(moments, stored_moments(layer), max(share, source_share(seen)))
+        if layer.num_batches_tracked is not None:  # it counted the old statistics' batches
+            layer.num_batches_tracked.zero_()

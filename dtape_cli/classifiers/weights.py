@@ -1,5 +1,6 @@
 """Reading the sets of tensors in a checkpoint, and writing adapted models."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor, nn
 
 from dtape_cli.classifiers.unpickling import load_checkpoint
@@ -49,7 +51,7 @@ def read_weights(path: Path) -> Checkpoint:
         raise UserError(f"The weights {path} do not exist. Check the path.")
     refuse_error_page(path)
     with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"  # --save-model writes this format under any name
+        is_safetensors = file.read(9)[8:] == b"{"  # dtape writes this format under any name
     try:
         if is_safetensors:
             with safetensors.safe_open(path, "pt") as opened:
@@ -66,6 +68,14 @@ def read_weights(path: Path) -> Checkpoint:
     if not tensors:
         raise UserError(f"{path} holds no weights. Save them with torch.save(model.state_dict(), path).")
     return Checkpoint(path, tensors, saved)
+
+
+def weights_digest(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        digest.update(name.encode())
+        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def serialise_weights(net: nn.Module, preprocessing: dict[str, Any]) -> bytes:

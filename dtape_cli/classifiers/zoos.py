@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, redirect_stdout
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +60,7 @@ def _pretrained(name: str, load: Callable[[], nn.Module]) -> nn.Module:
             return load()
     except Exception as error:  # each zoo lets its own HTTP library's errors through
         raise UserError(
-            f"Cannot get the pretrained weights of {name} ({first_line(error)}). Check the network, or give --weights."
+            f"Cannot get the pretrained weights of {name} ({first_line(error)}). Check the network, or give `weights`."
         ) from error
 
 
@@ -75,7 +75,7 @@ def from_timm(request: Request) -> Built:
     is_resized = config is not None and config.fixed_input_size and request.size not in (None, config.input_size[-1])
     if is_resized:
         build = partial(build, img_size=request.size)
-        with explained(f"{name} cannot be built for {request.size} pixels", "Leave out --size."):
+        with explained(f"{name} cannot be built for {request.size} pixels", "Leave out `size`."):
             build()
     if request.checkpoint is None:
         net = _pretrained(name, lambda: build(pretrained=True))
@@ -113,7 +113,9 @@ def _plain_data_only() -> AbstractContextManager[None]:
     modules = ("numpy.core.multiarray", "numpy._core.multiarray")  # before and since NumPy 2
     dtypes = [type(np.dtype(code)) for code in "?bhilqBHILQefdU"]
     renamed: list[Any] = [(builder, f"{module}.{name}") for module in modules for name, builder in builders.items()]
-    return torch.serialization.safe_globals([argparse.Namespace, np.ndarray, np.dtype, *dtypes, *renamed])
+    path_modules = ("pathlib", "pathlib._local")  # the second is Python 3.13's
+    paths: list[Any] = [(PurePath, f"{module}.{kind}Path") for module in path_modules for kind in ("Posix", "Windows")]
+    return torch.serialization.safe_globals([argparse.Namespace, *paths, np.ndarray, np.dtype, *dtypes, *renamed])
 
 
 def import_robustbench() -> Any:

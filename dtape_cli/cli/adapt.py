@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -28,21 +29,25 @@ if TYPE_CHECKING:
     from dtape_cli.experiment.run import Run
 
 
-def _stop_if_cached_otherwise(run: "Run") -> None:
+def _stop_if_cached_otherwise(run: "Run", folder: Path) -> None:
     """Someone who paid for another sampler's projections has probably just forgotten to name it."""
     from dtape_cli.cache.upkeep import cached_samplers
     from dtape_cli.diffusion.settings import PLUS_VIEWS, Fast
 
-    defaults = {Fast(), *PLUS_VIEWS, *run.samplers}
-    if others := [
-        sampler for sampler in cached_samplers(run.projector.folder) if sampler.passes and sampler not in defaults
-    ]:
-        missing = run.projector.count_missing([*run.samplers, *others], run.image_sets)[1]
-        if all(missing[sampler] for sampler in run.samplers) and (held := [s for s in others if not missing[s]]):
-            raise UserError(
-                f"This stream is cached under the sampler {held[0].label}, and not under the default. Add "
-                f"`{held[0].flags}` to use that, or run `dtape project` with this data, setting and method first."
-            )
+    own = run.recipe.samplers
+    defaults = {Fast(), *PLUS_VIEWS, *own}
+    others = [sampler for sampler in cached_samplers(folder) if sampler.passes and sampler not in defaults]
+    others = [sampler for sampler in others if len(run.recipe.projections.store(sampler).index)]
+    if not others:
+        return
+    missing = replace(run.plan, samplers=[*own, *others]).missing()
+    held = [sampler for sampler in others if not missing[sampler]]
+    if held and all(missing[sampler] for sampler in own):
+        flags = " ".join(f"--{key} {value}" for key, value in held[0].arguments.items())
+        raise UserError(
+            f"This stream is cached under the sampler {held[0].label}, and not under the default. Add `{flags}` to "
+            "use that, or run `dtape project` with this data, setting and method first."
+        )
 
 
 def _closing_lines(result: dict[str, Any], wrote_predictions: bool) -> Iterator[str]:
@@ -78,6 +83,9 @@ def adapt(
     batch_size: BatchSize = None,
     predictions: Annotated[Path | None, Option(metavar="FILE.csv", help="Write each image's prediction.")] = None,
     save_model: Annotated[Path | None, Option(metavar="FILE", help="Write the adapted weights (safetensors).")] = None,
+    state: Annotated[
+        Path | None, Option(metavar="FILE", help="Go on from this state if it exists, and write it at the end.")
+    ] = None,
     no_project: NoProject = False,
     gallery: Gallery = False,
     force: Force = False,
@@ -87,6 +95,8 @@ def adapt(
     \b
     dtape adapt --data CIFAR-10-C --model robustbench:Standard --setting gradual
     dtape adapt --data photos/ --model my_net.py:build --predictions out.csv
+    dtape adapt --data tuesday/ --model my_net.py:build --state camera.state
+    dtape adapt --data ImageNet-C --model timm:resnet50.tv_in1k --method bn
     """
     from dtape_cli.analysis.tables import build_tables
     from dtape_cli.cli.job import Job
@@ -94,8 +104,11 @@ def adapt(
     from dtape_cli.files import Output
     from dtape_cli.user_code import is_file_spec, split_spec
 
-    if predictions and save_model and predictions.resolve() == save_model.resolve():
-        raise UserError("--predictions and --save-model name the same file. Give each its own.")
+    written = [path for path in (predictions, save_model, state) if path]
+    if len({path.resolve() for path in written}) < len(written):
+        raise UserError("Two of --predictions, --save-model and --state name the same file. Give each its own.")
+    if state and setting == "reset":
+        raise UserError("The reset setting starts afresh, so it would lose the state. Leave out --state.")
     job = Job(common, images, classifier, projection, sampling)
     job.shifts(setting)  # a misspelt name should not wait for torch to load
     method_file = split_spec(learning.method)[0] if learning.method and is_file_spec(learning.method) else None
@@ -107,21 +120,24 @@ def adapt(
         return Output.checked(path, force, claims=job.workspace.checkpoints)
 
     outputs = checked(predictions, job.model.weights), checked(save_model)
-    job.projector.may_project = not no_project
+    if state:
+        job.require_outside_inputs(state, method_file, job.model.weights)
+        Output.checked(state, force=True)
     method = job.method(learning.method, parse_method_options(learning), setting)
     samplers = job.samplers(method.kind.projections)
     if gallery and not samplers:
         raise UserError(f"The method {method.name} uses no projections, so it has no gallery. Leave out --gallery.")
     run = job.run(method, samplers, setting, batch_size, order=order, rounds=rounds, gallery=gallery)
-    job.announce(run.samplers, run.classifier, method=method.name, setting=setting, device=job.device)
-    if run.samplers and not job.chosen_sampler:
-        _stop_if_cached_otherwise(run)
+    run.recipe.projections.may_project = not no_project
+    job.announce(samplers, run.dataset.size, run.classifier, method=method.name, setting=setting, device=job.device)
+    if samplers and not job.chosen_sampler:
+        _stop_if_cached_otherwise(run, job.workspace.projections)
     with redirect_stdout(sys.stderr):  # the user's method may print
-        record = run.execute(*outputs)
+        record = run.execute(*outputs, state)
 
     result = record["result"]
     lines = [tables_as_text(build_tables([record])), "", *_closing_lines(result, predictions is not None)]
-    lines += [f"Wrote {path}" for path in (record["path"], predictions, save_model) if path]
+    lines += [f"Wrote {path}" for path in (record["path"], *written)]
     about = {
         "data": job.source.name,
         "classifier": run.classifier.name,

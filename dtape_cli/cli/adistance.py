@@ -50,7 +50,7 @@ def adistance(
 ) -> None:
     """Measure how far corrupted and projected images are from clean ones.
 
-    With no --corruption, it covers what the cache holds, each at its highest severity.
+    Where projections are costly and no --corruption is named, it covers what the cache holds.
     0 is alike, and 2 is fully separable.
 
     \b
@@ -68,21 +68,21 @@ def adistance(
     from dtape_cli.analysis.adistance import Measurement, cached_part
     from dtape_cli.analysis.tables import build_tables
 
-    sampler, projector = job.default_samplers()[0], job.projector
-    projector.may_project = not no_project
+    sampler = job.default_samplers()[0]
     loaded = job.classifier if on == "features" else None
-    size = loaded.size if loaded else job.projection_size([sampler])
-    job.require_matching_size([sampler], size)
-    job.announce([sampler], loaded, on=on)
-    dataset = job.classified_dataset if loaded else job.dataset(size)
-    if job.source.corruptions and not images.corruption:
+    dataset = job.classified_dataset if loaded else job.dataset(job.projection_size([sampler]))
+    projections = job.projections(dataset.size)
+    projections.may_project = not no_project
+    projections.require_size([sampler], dataset.size)
+    job.announce([sampler], dataset.size, loaded, on=on)
+    if job.source.corruptions and not images.corruption and (projections.is_stored(sampler) or no_project):
         job.data.corruption = list(job.source.corruptions)
         job.data.severity = images.severity or sorted(job.source.severities, reverse=True)
-        shifts, dataset.rows = cached_part(dataset, job.shifts(), sampler, projector)
+        shifts, rows = cached_part(dataset, job.shifts(), sampler, projections)
+        dataset = dataset.with_rows(rows)
 
-    distance = Measurement(
-        dataset, shifts, clean_source, sampler, projector, loaded, job.seed, job.keeps_gallery(gallery)
-    )
+    subject = (dataset, shifts, clean_source, sampler, projections, loaded)
+    distance = Measurement(*subject, job.seed, job.keeps_gallery(gallery), job.confirm_long_job)
     record = distance.execute(job.workspace.runs)
     names = {"data": job.source.name, "classifier": loaded and loaded.name, "sampler": sampler.label}
     show(common.json, record["result"] | names | {"record": record["path"]}, tables_as_text(build_tables([record])))

@@ -13,18 +13,31 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from dtape_cli import __version__
-from dtape_cli.cli import adapt, adistance, cache, corrupt, demo, fetch, project, report, reproduce
+from dtape_cli.cli import adapt, adistance, cache, corrupt, demo, fetch, project, report, reproduce, train
+from dtape_cli.cli.flags import with_flags
 from dtape_cli.errors import UserError, first_line, is_out_of_memory
 from dtape_cli.interruption import Terminated, raise_on_sigterm
 from dtape_cli.text import printable
 
 GO_ON = "Finished work is kept: run the same command again to go on."
-NAMING_A_RUN = ("--method", "--model", "--weights", "--data", "--setting", "--sampler", "--seed", "--lr")
+NAMING_A_RUN = ("--method", "--model", "--weights", "--data", "--setting", "--sampler", "--seed", "--lr", "--state")
 DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+@functools.cache
+def _flags() -> set[str]:
+    commands: list[Any] = [typer.main.get_command(app)]
+    for command in commands:
+        commands += getattr(command, "commands", {}).values()
+    return {flag for command in commands for parameter in command.params for flag in parameter.opts}
+
+
+def _for_the_terminal(message: str) -> str:
+    return printable(with_flags(message, _flags()) if "`" in message else message)
+
+
 def _stop(message: str, status: int = 2) -> NoReturn:
-    print(printable(message), file=sys.stderr)
+    print(_for_the_terminal(message), file=sys.stderr)
     raise typer.Exit(status)
 
 
@@ -93,6 +106,7 @@ for verb in (
     demo.demo,
     project.project,
     adapt.adapt,
+    train.train,
     adistance.adistance,
     report.report,
     reproduce.reproduce,
@@ -133,7 +147,7 @@ class _Notes(logging.Handler):
         from tqdm import tqdm
 
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + printable(record.getMessage()).rstrip(), file=sys.stderr)  # above any progress bar
+        tqdm.write(prefix + _for_the_terminal(record.getMessage()).rstrip(), file=sys.stderr)  # above any progress bar
 
 
 def main() -> None:

@@ -13,12 +13,16 @@ from typer import Argument, Option
 from dtape_cli.cli import output
 from dtape_cli.cli.options import (
     Common,
+    Crop,
     DataOptions,
     Force,
+    Interpolation,
     Json,
+    ModelOptions,
     ProjectionOptions,
     SamplerOptions,
     Setting,
+    Size,
     Workdir,
     Yes,
 )
@@ -75,29 +79,36 @@ def export(
     common: Common,
     kind: Annotated[str, Option("--format", metavar="NAME", help="png, or cifar-c for that layout.")] = "png",
     setting: Setting = "sudden",
+    size: Size = None,
+    crop: Crop = None,
+    interpolation: Interpolation = None,
     force: Force = False,
 ) -> None:
-    """Write the cached projections of some data out as files.
+    """Write the projections of some data out as files. Costly ones must be in the cache.
 
     \b
     dtape cache export pictures/ --corruption gaussian_noise
     dtape cache export projected-c/ --data CIFAR-10-C --format cifar-c
     """
     from dtape_cli.cache.export import export_benchmark, export_pictures
+    from dtape_cli.cache.planning import Plan
     from dtape_cli.cli.job import Job
+    from dtape_cli.files import require_apart
 
     require_choice("format", kind, ("png", "cifar-c"))
     images.no_labels |= kind == "png"
-    job = Job(common, images, projection=projection, sampling=sampling)
+    job = Job(common, images, ModelOptions(size=size, crop=crop, interpolation=interpolation), projection, sampling)
     job.require_outside_inputs(dest)
-    if Path(job.source.name).is_absolute() and Path(job.source.name).resolve().is_relative_to(dest.resolve()):
-        raise UserError(f"{job.source.name} is inside {dest}, where it could be overwritten. Choose another folder.")
-    sampler, projector = job.default_samplers(setting)[0], job.projector
-    job.announce([sampler])
+    require_apart(dest, Path(job.source.name))
+    sampler = job.default_samplers(setting)[0]
     dataset, shifts = job.dataset(job.projection_size([sampler])), list(dict.fromkeys(job.shifts(setting)))
-    projector.may_project = False
-    count = projector.ensure([sampler], lambda: dataset.sets(shifts))
-    (export_pictures if kind == "png" else export_benchmark)(dest, dataset, shifts, sampler, projector, force)
+    projections = job.projections(dataset.size)
+    job.announce([sampler], dataset.size)
+    if projections.is_stored(sampler):
+        projections.may_project = False
+        Plan(projections, dataset, shifts, [sampler]).announce()
+    (export_pictures if kind == "png" else export_benchmark)(dest, dataset, shifts, sampler, projections, force)
+    count = len(shifts) * len(dataset)
     output.show(common.json, {"folder": str(dest), "images": count}, f"Wrote {count:,} projections to {dest}")
 
 

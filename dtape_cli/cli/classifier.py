@@ -1,17 +1,17 @@
 """Loading the classifier for some data, and refusing one whose preprocessing would have to be guessed."""
 
 import sys
-from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
 
 from dtape_cli.classifiers.loading import LoadedClassifier, load_classifier
-from dtape_cli.classifiers.normalisation import IMAGES, require_normalisation
+from dtape_cli.classifiers.normalisation import require_normalisation
 from dtape_cli.cli.options import ModelOptions
 from dtape_cli.cli.parsing import parse_preprocessing
-from dtape_cli.datasets.base import Dataset, Shift, Source
+from dtape_cli.datasets.base import Shift, Source
+from dtape_cli.datasets.dataset import Dataset
 from dtape_cli.devices import to_tensor
 from dtape_cli.errors import UserError
 from dtape_cli.user_code import short_spec
@@ -30,14 +30,13 @@ def _own_size(source: Source, spec: str) -> int:
     return size
 
 
-def load_for(
-    source: Source, shifts: Sequence[Shift], spec: str, options: ModelOptions, models: Path, device: torch.device
-) -> LoadedClassifier:
+def load_for(source: Source, spec: str, options: ModelOptions, models: Path, device: torch.device) -> LoadedClassifier:
     given = parse_preprocessing(options)
     with redirect_stdout(sys.stderr):  # the user's code may print
-        loaded = load_classifier(spec, options.weights, given, models, device, lambda: _own_size(source, spec))
-        if not loaded.normalisation_is_known:
-            few = Dataset(source, loaded.size, IMAGES, framing=loaded.preprocessing.framing)
-            pixels = few.pixels(next(filter(source.has, shifts), shifts[0]))
-            require_normalisation(loaded.model, to_tensor(pixels, device), naming="--mean {mean} --std {std}")
-    return loaded
+        return load_classifier(spec, options.weights, given, models, device, lambda: _own_size(source, spec))
+
+
+def check_normalisation(loaded: LoadedClassifier, dataset: Dataset, shift: Shift) -> None:
+    if not loaded.normalisation_is_known:
+        with redirect_stdout(sys.stderr):
+            require_normalisation(loaded.model, to_tensor(dataset.sample(shift), loaded.model.mean.device))

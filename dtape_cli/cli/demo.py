@@ -29,14 +29,15 @@ def demo(projection: ProjectionOptions, common: Common, limit: Limit = None) -> 
     images = DataOptions(EMBEDDED, CORRUPTIONS, limit=limit)
     job = Job(common, images, ModelOptions(EMBEDDED), projection, only_defaults=("device", "precision", "diffusion"))
     runs = [job.run(method, method.kind.projections, "sudden", None) for method in map(job.method, METHODS)]
-    samplers = list(dict.fromkeys(sampler for run in runs for sampler in run.samplers))
-    job.announce(samplers, job.classifier, device=job.device)
-    job.projector.ensure(samplers, runs[0].image_sets)
+    samplers = list(dict.fromkeys(sampler for run in runs for sampler in run.recipe.samplers))
+    dataset = job.classified_dataset
+    projections = job.projections(dataset.size)
+    job.announce(samplers, dataset.size, job.classifier, device=job.device)
     records = [run.execute() for run in runs]
 
-    subject = (runs[0].dataset, job.shifts())
-    distance = Measurement(*subject, open_clean(job, None), samplers[0], job.projector, job.classifier, job.seed, True)
+    subject = (dataset, job.shifts())
+    distance = Measurement(*subject, open_clean(job, None), samplers[0], projections, job.classifier, job.seed, True)
     tables = build_tables([*records, distance.execute(job.workspace.runs)])
     picture = job.workspace.root / f"demo-{digest_of(records[-1]['stream'])[:8]}.png"  # never one of the user's own
-    write_atomically(picture, gallery_picture(collect_gallery(*subject, samplers[0], job.projector), job.source.name))
+    write_atomically(picture, gallery_picture(collect_gallery(*subject, samplers[0], projections), job.source.name))
     show(common.json, as_json(tables) | {"picture": str(picture)}, f"{tables_as_text(tables)}\n\nWrote {picture}")

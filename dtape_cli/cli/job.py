@@ -10,17 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 from dtape_cli.allocator import keep_freed_memory
 from dtape_cli.assets import EMBEDDED
-from dtape_cli.cache.projector import Projector
+from dtape_cli.cache.projections import Projections, projections_for
 from dtape_cli.cli.options import Common, DataOptions, ModelOptions, ProjectionOptions, SamplerOptions
 from dtape_cli.cli.output import ask, can_ask
 from dtape_cli.cli.parsing import applicable_defaults, parse_preprocessing
-from dtape_cli.datasets.base import Dataset, Shift, Source
+from dtape_cli.datasets.base import Shift, Source
 from dtape_cli.datasets.class_names import read_class_names
+from dtape_cli.datasets.class_subset import FROM_DATA, restricted
 from dtape_cli.datasets.classes import Classes, resolve_classes
+from dtape_cli.datasets.dataset import Dataset
 from dtape_cli.datasets.names import CIFAR_SIZE
 from dtape_cli.datasets.opening import open_source
 from dtape_cli.datasets.pixels import Framing
-from dtape_cli.diffusion.settings import DEFAULT_DIFFUSION, PLUS_VIEWS, Fast, Sampler, make_sampler, parse_precision
+from dtape_cli.diffusion.settings import PLUS_VIEWS, Fast, Sampler, make_sampler
 from dtape_cli.errors import UserError
 from dtape_cli.experiment.streams import Stream, default_batch_size, select_shifts
 from dtape_cli.files import require_outside
@@ -60,6 +62,7 @@ class Job:
             ]
             setattr(self, name, replace(getattr(self, name), **{key: self.defaults[key] for key in unset}))
         self.seed = self.common.seed or 0
+        self._projections: dict[int, Projections] = {}
         if self.common.device not in (None, "auto", "cpu"):
             _ = self.device  # a wrong one is an error even where the cache has everything
 
@@ -71,17 +74,19 @@ class Job:
 
     @cached_property
     def source(self) -> Source:
-        data = self.data.data or EMBEDDED
+        options = self.data
+        data = options.data or EMBEDDED
         if data != EMBEDDED:
-            for folder in (self.workspace.runs, self.workspace.projections):
+            for folder in (self.workspace.runs, self.workspace.projections, self.workspace.keys):
                 require_outside(folder, [Path(data).expanduser()], "Give --workdir a folder outside your data.")
-        return open_source(data, not self.data.no_labels, self.data.bit_depth)
+        wanted = (options.corruption or (), options.severity or ())
+        return open_source(data, not options.no_labels, options.bit_depth, options.file_list, wanted)
 
     def require_outside_inputs(self, output: Path, *others: Path | None) -> None:
-        model = self.model.model or ""
+        model, subset = self.model.model or "", self.model.class_subset
         code = split_spec(model)[0] if is_file_spec(model) else None
-        inputs = [Path(self.source.name), code, self.data.classes, self.workspace.config, *others]
-        require_outside(output, filter(None, inputs))
+        lists = [self.data.classes, self.data.file_list, Path(subset) if subset and subset != FROM_DATA else None]
+        require_outside(output, filter(None, [Path(self.source.name), code, *lists, self.workspace.config, *others]))
 
     def keeps_gallery(self, asked: bool) -> bool:
         return asked or self.source.is_public
@@ -89,9 +94,17 @@ class Job:
     def shifts(self, setting: str = "sudden") -> list[Shift]:
         return select_shifts(self.source, setting, self.data.corruption or (), self.data.severity or ())
 
+    def complete_shifts(self, setting: str = "sudden") -> list[Shift]:
+        shifts = self.shifts(setting)
+        for shift in shifts:
+            self.source.require(shift)
+        return shifts
+
     def dataset(self, size: int, framing: Framing | None = None) -> Dataset:
         framing = framing or Framing.of(parse_preprocessing(self.model))
-        return Dataset(self.source, size, self.data.limit, self.data.shuffle, framing)
+        if self.source.corruptions and not self.model.crop:  # its pictures were cropped before they were corrupted
+            framing = replace(framing, crop=1.0)
+        return Dataset(self.source, size, self.data.limit, self.data.shuffle, framing, self.workspace.keys)
 
     def _model_spec(self) -> str:
         from dtape_cli.classifiers.loading import STANDARD
@@ -101,42 +114,59 @@ class Job:
             self.workspace.require_trusted("model")
         # `dtape fetch` made its model the default for its benchmark, and not for the user's pictures.
         is_fetched = spec == STANDARD and not self._given_model and "data" not in self.defaults
-        if (spec is None or is_fetched) and not self.source.corruptions:
+        if (spec is None or is_fetched) and not (self.source.corruptions and self.source.own_size() == CIFAR_SIZE):
             raise UserError(
-                f"{self.source.name} is your own data, so it needs your classifier. Give --model FILE.py:FACTORY, "
-                f"timm:NAME or torchvision:NAME; --model {EMBEDDED} is the CIFAR-10 one."
+                f"{self.source.name} is not like CIFAR-10-C, so it needs your classifier. Give --model "
+                f"FILE.py:FACTORY, timm:NAME or torchvision:NAME; --model {EMBEDDED} is the CIFAR-10 one."
             )
         return spec or EMBEDDED
 
     @cached_property
-    def classifier(self) -> "LoadedClassifier":
+    def _loaded(self) -> "LoadedClassifier":
         from dtape_cli.cli.classifier import load_for
 
-        return load_for(self.source, self.shifts(), self._model_spec(), self.model, self.workspace.models, self.device)
+        return load_for(self.source, self._model_spec(), self.model, self.workspace.models, self.device)
 
     @cached_property
     def classified_dataset(self) -> Dataset:
-        return self.dataset(self.classifier.size, self.classifier.preprocessing.framing)
+        return self.dataset(self._loaded.size, self._loaded.preprocessing.framing)
+
+    @cached_property
+    def classes(self) -> Classes:
+        outputs, file = self._loaded.model.classes, self.data.classes
+        given = read_class_names(file, outputs) if file else None
+        # Without any, ImageNet's names are not worth their import.
+        has_names = self.source.has_files or self.source.class_folders or self.model.class_subset
+        own = self._loaded.class_names(with_imagenet=bool(has_names))
+        source, subset = self.source, self.model.class_subset
+        classes = resolve_classes(source, outputs, given, own, not self.data.no_labels, is_part=bool(subset))
+        return restricted(classes, subset, given or own, outputs) if subset else classes
+
+    @cached_property
+    def classifier(self) -> "LoadedClassifier":
+        """Checked against the data, and restricted to its classes if that was asked for."""
+        from dtape_cli.cli.classifier import check_normalisation
+
+        shifts = self.shifts()
+        check_normalisation(self._loaded, self.classified_dataset, next(filter(self.source.has, shifts), shifts[0]))
+        if self.model.class_subset:
+            self._loaded.model.restrict(self.classes.subset or ())
+        return self._loaded
 
     def confirm_long_job(self) -> None:
         if can_ask() and not self.common.yes:
             ask("Go on?")
             self.common.yes = True
 
-    @cached_property
-    def projector(self) -> Projector:
-        options = self.projection
-        diffusion = options.diffusion or DEFAULT_DIFFUSION
-        return Projector(
-            self.workspace.projections,
-            self.workspace.engines,
-            str(Path(diffusion).resolve()) if Path(diffusion).is_dir() else diffusion,
-            seed=options.projection_seed or 0,
-            precision=parse_precision(options.precision),
-            device=self.common.device or "auto",
-            compile=options.compile,
-            confirm_long_job=self.confirm_long_job,
-        )
+    def projections(self, size: int) -> Projections:
+        """The size chooses the default diffusion model."""
+        if size not in self._projections:
+            options, device = self.projection, self.common.device or "auto"
+            seed = options.projection_seed or 0
+            projections = projections_for(size, options.diffusion, seed, options.precision, device, self.workspace)
+            projections.projector.compile = options.compile
+            self._projections[size] = projections
+        return self._projections[size]
 
     @cached_property
     def chosen_sampler(self) -> Sampler | None:
@@ -175,46 +205,39 @@ class Job:
             return choose_method(name or self.defaults.get("method") or self._default_method(setting), options)
 
     def _default_method(self, setting: str) -> str:
+        from dtape_cli.adapter.recipe import default_method
+
         size = self.classifier.size
-        is_default_model = self.projector.diffusion == DEFAULT_DIFFUSION  # whose size is known without downloading it
-        if not self.chosen_sampler and (CIFAR_SIZE if is_default_model else self.projector.identity.size) != size:
-            log.info(
-                f"The classifier takes {size} pixels and the diffusion model another size, so the "
-                "default method is plus-direct, without projection. --diffusion can name a model of that size."
-            )
-            return "plus-direct"
-        return "dtape" if self._is_the_papers_experiment(setting) else "dtape-plus"
+        name = "dtape-plus" if self.chosen_sampler else default_method(size, self.projections(size))
+        return "dtape" if name == "dtape-plus" and self._is_the_papers_experiment(setting) else name
 
     def projection_size(self, samplers: Sequence[Sampler]) -> int:
         """For commands that load no classifier."""
-        return self.projector.identity.size if any(s.passes for s in samplers) else self.model.size or CIFAR_SIZE
-
-    def require_matching_size(self, samplers: Sequence[Sampler], size: int) -> None:
-        if any(sampler.passes for sampler in samplers) and (own := self.projector.identity.size) != size:
-            raise UserError(
-                f"The classifier takes {size} pixels, and {self.projector.diffusion} projects {own}. Give --diffusion "
-                f"a model of {size} pixels, or use a method without projection, such as plus-direct."
-            )
+        if self.model.size:
+            return self.model.size
+        is_named = self.projection.diffusion and any(sampler.passes for sampler in samplers)
+        if is_named and (size := self.projections(CIFAR_SIZE).size):
+            return size
+        own = self.source.own_size() if self.source.corruptions or is_named else None
+        if is_named and not own:
+            raise UserError(f"{self.projection.diffusion} projects any size. Give the classifier's as --size.")
+        return own or CIFAR_SIZE
 
     def announce(
-        self, samplers: Sequence[Sampler], classifier: "LoadedClassifier | None" = None, **more: object
+        self, samplers: Sequence[Sampler], size: int, classifier: "LoadedClassifier | None" = None, **more: object
     ) -> None:
         sampler = " + ".join(sampler.label for sampler in samplers) or "none"
-        sampler += f" on {self.projector.diffusion}" if any(sampler.passes for sampler in samplers) else ""
+        if any(sampler.passes for sampler in samplers):
+            sampler += f" on {self.projections(size).projector.diffusion}"
         parts = {"data": self.source.name, "classifier": classifier.name if classifier else "none", "sampler": sampler}
         log.info("; ".join(f"{key}: {value}" for key, value in (parts | more).items()))
-        if classifier:
-            log.info(f"Preprocessing: {classifier.preprocessing}.")
-        if classifier and self.classes.folders:
+        if not classifier:
+            return
+        log.info(f"Preprocessing: {replace(classifier.preprocessing, framing=self.classified_dataset.framing)}.")
+        if self.classes.folders:
             log.info(str(self.classes))
-
-    @cached_property
-    def classes(self) -> Classes:
-        outputs, file = self.classifier.model.classes, self.data.classes
-        given = read_class_names(file, outputs) if file else None
-        has_names = self.source.paths or self.source.class_folders  # without any, ImageNet's are not worth their import
-        own = self.classifier.class_names(with_imagenet=bool(has_names))
-        return resolve_classes(self.source, outputs, given, own, not self.data.no_labels)
+        if self.classes.subset:
+            log.info(f"Only {len(self.classes.subset):,} of the classifier's outputs count.")
 
     def run(
         self,
@@ -227,27 +250,26 @@ class Job:
         seed: int | None = None,
         gallery: bool = False,
     ) -> "Run":
-        from dtape_cli.experiment.learner import uses_bf16
+        from dtape_cli.adapter.recipe import Recipe
         from dtape_cli.experiment.run import Run
 
-        dataset, classes = self.classified_dataset, self.classes
-        self.require_matching_size(samplers, self.classifier.size)
+        classifier, dataset = self.classifier, self.classified_dataset
+        projections = self.projections(dataset.size)
+        projections.require_size(samplers, dataset.size)
         if order != "standard" and not self.source.corruptions:
             raise UserError("--order is that of a benchmark's corruptions. Plain data is shuffled by --seed.")
         if setting == "mixed" and self.data.shuffle is False:
             raise UserError("The mixed setting shuffles all images together. Leave out --no-shuffle.")
-        size = batch_size or self.defaults.get("batch_size", default_batch_size(dataset.size))
+        batch_size = batch_size or int(self.defaults.get("batch_size", default_batch_size(dataset.size)))
         seed = self.seed if seed is None else seed
+        precision = self.model.classifier_precision
         return Run(
             workspace=self.workspace,
             dataset=dataset,
-            labels=None if classes.labels is None else classes.labels[dataset.rows],
-            class_names=classes.names,
-            stream=Stream(self.shifts(setting), setting, order, rounds, size, dataset.shuffled, seed),
-            classifier=self.classifier,
-            method=method,
-            samplers=samplers,
-            projector=self.projector,
-            bf16=uses_bf16(self.model.classifier_precision, method, self.classifier.model),
+            classes=self.classes,
+            stream=Stream(self.complete_shifts(setting), setting, order, rounds, batch_size, dataset.shuffled, seed),
+            classifier=classifier,
+            recipe=Recipe(classifier.model, method, samplers, projections, batch_size, seed, precision),
             keeps_gallery=self.keeps_gallery(gallery),
+            confirm_long_job=self.confirm_long_job,
         )

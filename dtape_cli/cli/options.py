@@ -6,8 +6,11 @@ from typing import Annotated
 
 from typer import Option
 
+from dtape_cli.method_names import METHODS
+
 Force = Annotated[bool, Option("--force", help="Overwrite what is there.")]
 Workdir = Annotated[Path | None, Option(metavar="DIR", help="The workspace. Default: $DTAPE_WORKDIR, else ./data.")]
+Device = Annotated[str | None, Option(metavar="NAME", help="auto (default), cpu, cuda, cuda:N or mps.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Only the first N images of each segment.")]
@@ -40,8 +43,7 @@ MethodName = Annotated[
     Option(
         "--method",
         metavar="NAME",
-        help="dtape-plus, dtape, source, bn, tent, roid, cotta, adacontrast, dda, bn-ensemble, plus-direct or "
-        "FILE.py:CLASS. Default: dtape-plus; for the paper's experiment, dtape.",
+        help=f"{', '.join(METHODS)} or FILE.py:CLASS. Default: dtape-plus; for the paper's experiment, dtape.",
     ),
 ]
 
@@ -50,7 +52,7 @@ MethodName = Annotated[
 class Common:
     workdir: Workdir = None
     json: Json = False
-    device: Annotated[str | None, Option(metavar="NAME", help="auto (default), cpu, cuda, cuda:N or mps.")] = None
+    device: Device = None
     seed: Seed = None
     yes: Yes = False
 
@@ -60,12 +62,16 @@ class DataOptions:
     data: Annotated[
         str | None,
         Option(
-            metavar="PATH", help="A CIFAR-10-C folder, a folder of images, .npy or .npz. Default: the embedded sample."
+            metavar="PATH",
+            help="A folder of images, .npy, .npz, or a benchmark's folder. Default: the embedded sample.",
         ),
     ] = None
     corruption: Corruptions = None
     severity: Annotated[list[int] | None, Option(metavar="N", help="1 to 5, repeatable. Default: 5.")] = None
     limit: Limit = None
+    file_list: Annotated[
+        Path | None, Option(metavar="FILE", help="Only these images, in this order: one path a line.")
+    ] = None
     shuffle: Annotated[
         bool | None,
         Option("--shuffle/--no-shuffle", help="Shuffle each segment. Default: plain data yes, benchmarks no."),
@@ -87,6 +93,9 @@ class ModelOptions:
     interpolation: Interpolation = None
     mean: Annotated[str | None, Option(metavar="R,G,B", help="Subtracted from images in [0, 1].")] = None
     std: Annotated[str | None, Option(metavar="R,G,B", help="Then divided by.")] = None
+    class_subset: Annotated[
+        str | None, Option(metavar="FILE|data", help="Only these classes can be predicted: a list, or the data's.")
+    ] = None
     classifier_precision: Annotated[
         str, Option(metavar="NAME", help="fp32, bf16, or auto: bf16 for the costly methods, where it is fast.")
     ] = "auto"
@@ -95,7 +104,12 @@ class ModelOptions:
 @dataclass
 class ProjectionOptions:
     diffusion: Annotated[
-        str | None, Option(metavar="ID_OR_FOLDER", help="A diffusers model. Default: google/ddpm-cifar10-32.")
+        str | None,
+        Option(
+            metavar="NAME_OR_FOLDER",
+            help="photo, a folder from `dtape train`, or a diffusers model. "
+            "Default: photo; at 32 pixels, google/ddpm-cifar10-32.",
+        ),
     ] = None
     projection_seed: Annotated[int | None, Option(min=0, metavar="N", help="For the diffusion noise. Default: 0.")] = (
         None

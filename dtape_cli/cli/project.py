@@ -23,11 +23,11 @@ from dtape_cli.cli.output import show
 from dtape_cli.errors import UserError
 
 if TYPE_CHECKING:
-    from dtape_cli.cache.projector import Part
+    from dtape_cli.cache.planning import Part
 
 
 def _parse_shard(text: str) -> "Part":
-    from dtape_cli.cache.projector import Part
+    from dtape_cli.cache.planning import Part
 
     number, _, of = text.partition("/")
     if not (number.isdecimal() and of.isdecimal() and int(number) < int(of) < 2**31):
@@ -71,26 +71,30 @@ def project(
     dtape project --data CIFAR-10-C --setting gradual --sampler paper
     torchrun --nproc-per-node 8 -m dtape_cli project --data CIFAR-10-C
     """
-    from dtape_cli.cache.projector import Part
+    from dtape_cli.cache.planning import Part, Plan
     from dtape_cli.cli.job import Job
 
     images.no_labels = True
     job = Job(common, images, ModelOptions(size=size, crop=crop, interpolation=interpolation), projection, sampling)
-    shifts, projector = job.shifts(setting), job.projector
-    rank = (
-        Part(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if "TORCHELASTIC_RUN_ID" in os.environ else Part()
-    )
-    projector.part, projector.verify, projector.batch_size = _parse_shard(shard).split(rank), verify, batch_size
+    shifts = job.complete_shifts(setting)
+    is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
+    rank = Part(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if is_torchrun else Part()
+    part = _parse_shard(shard).split(rank)
     job.common.yes |= rank.of > 1
     is_named = method or "method" in job.defaults
     samplers = job.samplers(job.method(method).kind.projections) if is_named else job.default_samplers(setting)
-    job.announce(samplers)
-    side = size or job.projection_size(samplers)
-    job.require_matching_size(samplers, side)
+    dataset = job.dataset(job.projection_size(samplers))
+    job.announce(samplers, dataset.size)
+    projections = job.projections(dataset.size)
+    projections.require_size(samplers, dataset.size)
+    projections.stores_all, projections.verify = True, verify
+    projections.projector.batch_size, projections.projector.job_size = batch_size, len(set(shifts)) * len(dataset)
 
-    dataset = job.dataset(side)
-    at_hand = projector.ensure(samplers, lambda: dataset.sets(shifts))
-    own = {"projected": projector.projected, "reused": at_hand - projector.projected, "seconds": projector.seconds}
+    plan = Plan(projections, dataset, shifts, samplers, part)
+    with dataset:
+        plan.fill(plan.announce(job.confirm_long_job))
+    reused = plan.own_images() * len(samplers) - projections.projected
+    own = {"projected": projections.projected, "reused": reused, "seconds": projections.seconds}
     if totals := _totals_over_ranks(own, rank) if rank.of > 1 else own:
         text = "Projected {projected:,} images in {seconds:.1f} s, and reused {reused:,}.".format(**totals)
         show(common.json, totals | {"data": job.source.name, "sampler": " + ".join(s.label for s in samplers)}, text)

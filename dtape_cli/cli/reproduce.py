@@ -40,15 +40,15 @@ def _seconds_a_forward_pass(job: "Job") -> float:
 
 
 def _print_plan(job: "Job", tables: "dict[str, list[Run]]", left: "list[Run]") -> None:
-    from dtape_cli.cache.projector import LONG_JOB_SECONDS
+    from dtape_cli.cache.planning import LONG_JOB_SECONDS
     from dtape_cli.progress import describe_duration, log
 
     lacking: dict[Any, int] = {}
-    for run in {(run.stream.setting, *run.samplers): run for run in left if run.samplers}.values():
-        for sampler, count in job.projector.count_missing(run.samplers, run.image_sets)[1].items():
+    for run in {(run.stream.setting, *run.recipe.samplers): run for run in left}.values():
+        for sampler, count in run.plan.missing().items():
             lacking[sampler] = max(count, lacking.get(sampler, 0))  # gradual's segments include sudden's
-    projecting = job.projector.estimate_seconds(lacking, job.classifier.size)
-    passes = sum(FORWARD_PASSES[run.method.name] * len(run.stream.segments) * len(run.dataset.rows) for run in left)
+    projecting = left[0].plan.seconds(lacking) if left else 0
+    passes = sum(FORWARD_PASSES[run.recipe.method.name] * len(run.stream.segments) * len(run.dataset) for run in left)
     seconds = projecting + passes * _seconds_a_forward_pass(job)
     log.info("Plan:")
     for title, runs in tables.items():
@@ -89,7 +89,6 @@ def reproduce(
     from dtape_cli.cli.job import Job
     from dtape_cli.diffusion.settings import Fast, make_sampler
     from dtape_cli.errors import UserError
-    from dtape_cli.experiment.records import find_record
     from dtape_cli.progress import log
 
     job = Job(common, images, classifier, projection)
@@ -118,12 +117,12 @@ def reproduce(
         return runs.setdefault(repr((setting, name, options, seed)), run)
 
     tables = {title: [run_for(*row, seed) for seed in all_seeds for row in rows] for title, rows in TABLES.items()}
-    job.announce(list(dict.fromkeys(samplers.values())), job.classifier, device=job.device)
+    job.announce(list(dict.fromkeys(samplers.values())), job.classifier.size, job.classifier, device=job.device)
     records = {id(run): record for run in runs.values() if (record := run.stored_record())}
     left = [run for run in runs.values() if id(run) not in records]
     _print_plan(job, tables, left)
     for number, run in enumerate(left, 1):
-        label = run.method.describe(job.classifier.model)["label"]
+        label = run.recipe.describe_method()["label"]
         log.info(f"Run {number} of {len(left)}: {label}, {run.stream.setting}, seed {run.stream.seed}")
         records[id(run)] = run.execute()
 
@@ -132,9 +131,14 @@ def reproduce(
         assert clean_source is not None
         subject = (job.classified_dataset, job.shifts(), clean_source)
         distance = Measurement(
-            *subject, samplers["dtape"], job.projector, job.classifier, seed, job.keeps_gallery(gallery)
+            *subject,
+            samplers["dtape"],
+            job.projections(job.classifier.size),
+            job.classifier,
+            seed,
+            job.keeps_gallery(gallery),
         )
-        record = find_record(job.workspace.runs, distance.recipe) or distance.execute(job.workspace.runs)
+        record = distance.stored_record(job.workspace.runs) or distance.execute(job.workspace.runs)
         finished.setdefault(DISTANCE_TABLE, []).append(record)
     built = []
     for title, some in finished.items():

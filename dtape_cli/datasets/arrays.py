@@ -1,22 +1,28 @@
 """Plain data in .npy and .npz files, and CIFAR-10's own test batch."""
 
+import math
 import pickle
+import shutil
+import tempfile
 import tokenize
+import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dtape_cli.datasets.base import Shift, Source
 from dtape_cli.datasets.depth import white_level
-from dtape_cli.datasets.pixels import WHOLE, Framing, Pixels, Rows, as_nhwc, fit_rows
+from dtape_cli.datasets.pixels import CHUNK_VALUES, WHOLE, Framing, Keys, Pixels, Rows, as_nhwc, fit_rows
+from dtape_cli.datasets.stamps import file_stamp, row_stamps
 from dtape_cli.errors import UserError, first_line
-from dtape_cli.limits import require_memory
+from dtape_cli.limits import require_disk
 from dtape_cli.progress import log
 
 CIFAR10_FOLDER, CIFAR10_TEST_BATCH = "cifar-10-batches-py", "test_batch"
@@ -59,24 +65,61 @@ def as_labels(array: NDArray[Any], count: int, source: object) -> Rows:
     return np.array(array, np.int64).reshape(count)
 
 
-def square_side(images: NDArray[Any]) -> int | None:
-    return int(images.shape[1]) if images.shape[1] == images.shape[2] else None
-
-
 class ArraySource(Source):
+    """`mapping` gives the array anew for each read: a mapping that stayed would keep all it has read in memory."""
+
     def __init__(
-        self, path: Path, images: NDArray[Any], labels: NDArray[Any] | None = None, bit_depth: int | None = None
+        self,
+        path: Path | str,
+        mapping: Callable[[], NDArray[Any]],
+        labels: NDArray[Any] | None = None,
+        bit_depth: int | None = None,
+        stamp: bytes | None = None,
     ) -> None:
-        self.name, self._images = str(path), as_nhwc(images, path)
-        self.count = len(self._images)
+        self.name, self._mapping, self._bit_depth, self._stamp = str(path), mapping, bit_depth, stamp
+        images = self._images()
+        self.count, self._shape = len(images), images.shape[1:]
         self.labels = None if labels is None else as_labels(labels, self.count, path)
-        self._white = white_level(self._images, path, bit_depth)
+        self._white = 255
+        if images.dtype != np.uint8 or self._shape[2] == 4:
+            extremes = self._extremes()
+            self._require_opaque(extremes)
+            self._white = white_level(extremes[..., :3], path, bit_depth)
+
+    def _images(self) -> NDArray[Any]:
+        return as_nhwc(self._mapping(), self.name)
+
+    def _extremes(self) -> NDArray[Any]:
+        """Least and greatest values, with a column for each channel."""
+        step = max(1, CHUNK_VALUES // math.prod(self._shape))
+        found = []
+        for start in range(0, self.count, step):
+            channels = np.moveaxis(self._images()[start : start + step], 3, 0)
+            found += [[channel.min() for channel in channels], [channel.max() for channel in channels]]
+        return np.array(found)
+
+    def _require_opaque(self, extremes: NDArray[Any]) -> None:
+        if self._shape[2] == 4 and not extremes[:, 3].min() == extremes[:, 3].max() >= extremes[:, :3].max():
+            raise UserError(
+                f"{self.name} has a fourth channel that is not simply opaque, and it may be alpha, depth or another "
+                "band. Save the three channels that the classifier takes."
+            )
 
     def own_size(self) -> int | None:
-        return square_side(self._images)
+        height, width, _ = self._shape
+        return height if height == width else None
+
+    def stamps(self, shift: Shift, rows: Rows) -> Keys | None:
+        return row_stamps(self._stamp, rows, self._bit_depth) if self._stamp else None
 
     def read(self, shift: Shift, rows: Rows, size: int, framing: Framing = WHOLE) -> Pixels:
-        return fit_rows(self._images, rows, size, framing, self.name, self._white)
+        return fit_rows(self._images(), rows, size, framing, self.name, self._white)
+
+
+def open_npy(path: Path, bit_depth: int | None = None) -> ArraySource:
+    with _explaining_failure(path):
+        stamp = file_stamp(path)
+    return ArraySource(path, partial(map_array, path), bit_depth=bit_depth, stamp=stamp)
 
 
 def _array_named(words: tuple[str, ...], keys: list[str], path: Path) -> str | None:
@@ -92,37 +135,61 @@ def _array_named(words: tuple[str, ...], keys: list[str], path: Path) -> str | N
     return None
 
 
-def _refuse_unnamed_labels(archive: Any, images_key: str, count: int, path: Path) -> None:
-    for key in archive:
-        with suppress(ValueError):  # pickled objects, which are no labels
-            if key != images_key and archive[key].shape in ((count,), (count, 1)) and archive[key].dtype.kind in "ui":
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """An array's shape, whether it is in Fortran's order, and its type."""
+    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0)(file)
+
+
+def _refuse_unnamed_labels(archive: zipfile.ZipFile, others: dict[str, str], count: int, path: Path) -> None:
+    for key, member in others.items():
+        with suppress(ValueError), archive.open(member) as file:  # what is no array holds no labels
+            shape, _, dtype = _read_header(file)
+            if shape in ((count,), (count, 1)) and dtype.kind in "ui":
                 raise UserError(
                     f"{path} has a whole number for each image in '{key}'. If those are the classes, call the array "
-                    "'labels'; if not, add --no-labels."
+                    "'labels'; if not, add `no_labels`."
                 )
 
 
+def _unpacked(archive: zipfile.ZipFile, member: str, path: Path) -> Callable[[], NDArray[Any]]:
+    """An array in an archive cannot be mapped, so it goes into a temporary file that has no name."""
+    require_disk(archive.getinfo(member).file_size, Path(tempfile.gettempdir()), f"Unpacking {path}")
+    copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the mapping)
+    with archive.open(member) as file:
+        shape, is_fortran, dtype = _read_header(file)
+        if dtype.hasobject:
+            raise ValueError("it holds Python objects")
+        shutil.copyfileobj(file, copy)
+    if copy.tell() != math.prod(shape) * dtype.itemsize:
+        raise ValueError("its length does not match its shape")
+    if not copy.tell():  # an empty file cannot be mapped
+        return partial(np.empty, shape, dtype)
+    copy.flush()
+    mapping = partial(np.memmap, copy, dtype, "r", shape=shape, order="F" if is_fortran else "C")
+    weakref.finalize(mapping, copy.close)
+    return mapping
+
+
 def open_npz(path: Path, with_labels: bool = True, bit_depth: int | None = None) -> ArraySource:
-    with _explaining_failure(path), path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-        keys = list(archive)
-        images_key = _array_named(IMAGE_WORDS, keys, path)
+    with _explaining_failure(path), zipfile.ZipFile(path) as archive:
+        stamp = file_stamp(path)
+        members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+        images_key = _array_named(IMAGE_WORDS, list(members), path)
         if images_key is None:
             raise UserError(
-                f"{path} has no array named 'images' (it has: {', '.join(keys) or 'none'}). "
+                f"{path} has no array named 'images' (it has: {', '.join(members) or 'none'}). "
                 "Save it with numpy.savez(path, images=..., labels=...)."
             )
-        sizes = {entry.filename.removesuffix(".npy"): entry.file_size for entry in archive.zip.infolist()}  # type: ignore[union-attr]
-        labels_key = _array_named(LABEL_WORDS, keys, path) if with_labels else None
-        require_memory(
-            sizes[images_key] + sizes.get(labels_key or "", 0), path, "Split it, or save the images as .npy."
-        )
-        images = np.asarray(archive[images_key])
+        labels_key = _array_named(LABEL_WORDS, list(members), path) if with_labels else None
+        mapping = _unpacked(archive, members.pop(images_key), path)
+        labels = np.array(_unpacked(archive, members[labels_key], path)()) if labels_key else None
+        source = ArraySource(path, mapping, labels, bit_depth, stamp)
         if with_labels and labels_key is None:
-            _refuse_unnamed_labels(archive, images_key, len(images), path)
-        if images_key != "images":
-            log.info(f"Reading the array '{images_key}' of {path.name}.")
-        labels = np.asarray(archive[labels_key]) if labels_key else None
-        return ArraySource(path, images, labels, bit_depth)
+            _refuse_unnamed_labels(archive, members, source.count, path)
+    if images_key != "images":
+        log.info(f"Reading the array '{images_key}' of {path.name}.")
+    return source
 
 
 class _ArraysOnly(pickle.Unpickler):
@@ -139,4 +206,5 @@ def open_cifar10(folder: Path) -> ArraySource:
     path = folder / CIFAR10_TEST_BATCH
     with _explaining_failure(path), path.open("rb") as file:
         batch = dict(_ArraysOnly(file, encoding="latin1").load())
-        return ArraySource(folder, np.reshape(batch.get("data", []), (-1, 3, 32, 32)), np.array(batch.get("labels")))
+        images = np.reshape(batch.get("data", []), (-1, 3, 32, 32))
+        return ArraySource(folder, lambda: images, np.array(batch.get("labels")))

@@ -1,15 +1,13 @@
 """What every kind of data offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from dtape_cli.datasets.pixels import WHOLE, Framing, Pixels, Rows
+from dtape_cli.datasets.pixels import WHOLE, Framing, Keys, Pixels, Rows
 
 
 class Shift(NamedTuple):
@@ -25,12 +23,13 @@ class Source(ABC):
     name: str
     count: int
     labels: Rows | None = None
-    paths: Sequence[str] | None = None
     class_folders: Sequence[str] | None = None  # where set, `labels` index these and not a model's outputs
     class_count: int | None = None  # where the data itself states it
     corruptions: Sequence[str] = ()
     severities: Sequence[int] = ()
     clean: Path | None = None
+    has_files = False  # one for each image
+    is_listed = False  # the user gave the files, and their order
     is_official_cifar10c = False
     is_like_cifar = False  # a benchmark with the classes of CIFAR-10 or CIFAR-100, as far as it shows
     is_public = False  # pictures that are not the user's own
@@ -40,49 +39,27 @@ class Source(ABC):
 
     @abstractmethod
     def own_size(self) -> int | None:
-        """The side of the pictures, if all are square and alike."""
+        """The side of the pictures, if they are square and alike."""
+
+    def paths(self, shift: Shift) -> Sequence[str] | None:
+        """Of each image's file, relative to the shift's folder."""
+        return None
+
+    def stamps(self, shift: Shift, rows: Rows) -> Keys | None:
+        """Names for the images, found without decoding, that change whenever their files do."""
+        return None
 
     def has(self, shift: Shift) -> bool:
         return True
 
+    def require(self, shift: Shift) -> None:
+        """Fail now if this shift is missing or incomplete, and not when the stream gets there."""
+        return
+
     def classes_are_mixed(self) -> bool:
         """Whether the labels show that neighbouring images are of one class little more often than by chance."""
-        if self.labels is None or self.class_folders is not None or self.count < 2:
+        is_sorted = self.class_folders is not None and not self.is_listed
+        if self.labels is None or is_sorted or self.count < 2:
             return False
         chance = float(((np.unique(self.labels, return_counts=True)[1] / self.count) ** 2).sum())
         return bool((self.labels[1:] == self.labels[:-1]).mean() <= chance + (1 - chance) / 3)
-
-
-@dataclass
-class Dataset:
-    """The images of a source that a command works on, at one size."""
-
-    source: Source
-    size: int
-    limit: int | None = None
-    shuffle: bool | None = None  # None: yes, except for a benchmark whose classes are already mixed
-    framing: Framing = WHOLE
-
-    @cached_property
-    def shuffled(self) -> bool:
-        if self.shuffle is not None:
-            return self.shuffle
-        return not (self.source.corruptions and self.source.classes_are_mixed())
-
-    @cached_property
-    def rows(self) -> Rows:
-        """In file order. The choice ignores --seed, so that runs over many seeds share one set of projections."""
-        in_order = self.shuffle is False or (self.source.corruptions and self.source.classes_are_mixed())
-        rows = np.arange(self.source.count) if in_order else np.random.RandomState(0).permutation(self.source.count)
-        return np.sort(rows[: self.limit])
-
-    @cached_property
-    def _plain_pixels(self) -> Pixels:
-        return self.source.read(Shift(), self.rows, self.size, self.framing)
-
-    def pixels(self, shift: Shift) -> Pixels:
-        return self.source.read(shift, self.rows, self.size, self.framing) if shift.corruption else self._plain_pixels
-
-    def sets(self, shifts: Sequence[Shift]) -> Iterator[Pixels]:
-        """The images of each distinct shift, one set at a time."""
-        return (self.pixels(shift) for shift in dict.fromkeys(shifts))

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from dtape_cli import assets
-from dtape_cli.datasets.arrays import CIFAR10_FOLDER, as_labels, map_array, open_npz, square_side
+from dtape_cli.datasets.arrays import CIFAR10_FOLDER, ArraySource, as_labels, map_array, open_npy
 from dtape_cli.datasets.base import Shift, Source
 from dtape_cli.datasets.manifest import CLEAN, LABELS, read_manifest
 from dtape_cli.datasets.names import ALL_CORRUPTIONS, CIFAR10_CLASSES, CIFAR_SIZE, CORRUPTIONS, SEVERITIES
-from dtape_cli.datasets.pixels import WHOLE, Framing, Pixels, Rows, as_nhwc, fit_rows
+from dtape_cli.datasets.pixels import WHOLE, Framing, Keys, Pixels, Rows, fit_rows
 from dtape_cli.errors import UserError
 
 OFFICIAL_COUNT = 10_000
@@ -24,6 +24,7 @@ def is_benchmark(folder: Path) -> bool:
 class BenchmarkSource(Source):
     def __init__(self, folder: Path) -> None:
         self.name, self._folder = str(folder), folder
+        self._arrays: dict[str | None, ArraySource] = {}
         manifest = read_manifest(folder)
         if manifest is not None:
             if not manifest.complete:
@@ -52,29 +53,42 @@ class BenchmarkSource(Source):
         if (by_severity != by_severity[0]).any():
             raise UserError(
                 f"{path} does not repeat the same labels for each of {len(self.severities)} severities, as the "
-                "CIFAR-10-C layout does. For one set of images, give --data an .npz file."
+                "CIFAR-10-C layout does. For one set of images, give `data` an .npz file."
             )
         return np.array(by_severity[0])
 
     def has(self, shift: Shift) -> bool:
         return (self._folder / f"{shift.corruption}.npy").exists()
 
+    def _array(self, corruption: str | None) -> ArraySource:
+        path = self._folder / f"{corruption}.npy"
+        if corruption not in self._arrays:
+            if not path.exists():
+                raise UserError(f"{path} is missing. Restore it, or name those that you have with `corruption`.")
+            array = open_npy(path)
+            if array.count != self.count * len(self.severities):
+                raise UserError(
+                    f"{path} has shape {map_array(path).shape}, but the folder has {len(self.severities)} severities "
+                    f"of {self.count} images. Download or write it again."
+                )
+            self._arrays[corruption] = array
+        return self._arrays[corruption]
+
+    def _rows_in_array(self, shift: Shift, rows: Rows) -> Rows:
+        return rows + self.count * self.severities.index(shift.severity)
+
+    def require(self, shift: Shift) -> None:
+        self._array(shift.corruption)
+
     def own_size(self) -> int | None:
         held = [name for name in self.corruptions if self.has(Shift(name))] or self.corruptions
-        path = self._folder / f"{held[0]}.npy"
-        return square_side(as_nhwc(map_array(path), path))
+        return self._array(held[0]).own_size()
+
+    def stamps(self, shift: Shift, rows: Rows) -> Keys | None:
+        return self._array(shift.corruption).stamps(shift, self._rows_in_array(shift, rows))
 
     def read(self, shift: Shift, rows: Rows, size: int, framing: Framing = WHOLE) -> Pixels:
-        path = self._folder / f"{shift.corruption}.npy"
-        if not path.exists():
-            raise UserError(f"{path} is missing. Restore it, or name the corruptions that you have with --corruption.")
-        images = as_nhwc(map_array(path), path)
-        if len(images) != self.count * len(self.severities):
-            raise UserError(
-                f"{path} has shape {images.shape}, but the folder has {len(self.severities)} severities of "
-                f"{self.count} images. Download or write it again."
-            )
-        return fit_rows(images, rows + self.count * self.severities.index(shift.severity), size, framing, path)
+        return self._array(shift.corruption).read(shift, self._rows_in_array(shift, rows), size, framing)
 
 
 class EmbeddedSource(Source):
@@ -86,20 +100,21 @@ class EmbeddedSource(Source):
     is_like_cifar = is_public = True
 
     def __init__(self) -> None:
-        sample = open_npz(assets.SAMPLE)
-        self.count, self.labels = sample.count, sample.labels
-        self._clean = sample.read(Shift(), np.arange(self.count), CIFAR_SIZE)
+        with np.load(assets.SAMPLE) as archive:
+            self._images: dict[Shift, Pixels] = {Shift(): archive["images"]}
+            self.labels = archive["labels"].astype(np.int64)
+        self.count = len(self._images[Shift()])
 
     def own_size(self) -> int:
         return CIFAR_SIZE
 
     def read(self, shift: Shift, rows: Rows, size: int, framing: Framing = WHOLE) -> Pixels:
-        from dtape_cli.datasets.corruptions import corrupt  # SciPy and OpenCV are slow to import
+        from dtape_cli.datasets.corruptions import CHUNK, corrupt  # SciPy and OpenCV are slow to import
 
-        images = self._clean[: rows.max() + 1]
-        if shift.corruption and shift.severity:
-            images = corrupt(images, shift.corruption, shift.severity)
-        return fit_rows(images, rows, size, framing, self.name)
+        if shift.corruption and shift.severity and len(self._images.get(shift, ())) <= rows.max():
+            needed = CHUNK * (rows.max() // CHUNK + 1)
+            self._images[shift] = corrupt(self._images[Shift()][:needed], shift.corruption, shift.severity)
+        return fit_rows(self._images[shift], rows, size, framing, self.name)
 
 
 def default_corruptions(source: Source) -> list[str]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dtape_cli.errors import UserError, first_line
+from dtape_cli.text import read_text
 
 IMAGENET_CLASSES = 1000
 WORDNET_ID = re.compile(r"n\d{8}")
@@ -145,10 +146,7 @@ def _entries(text: str, suffix: str, outputs: int) -> Entries:
 
 
 def read_class_names(path: Path, outputs: int) -> ClassNames:
-    try:
-        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig")).strip()
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path} ({first_line(error)}). Check the path, and save it as UTF-8.") from error
+    text = read_text(path).strip()
     try:
         entries = _entries(text, path.suffix.lower(), outputs)
     except (ValueError, SyntaxError, TypeError, RecursionError, csv.Error) as error:

@@ -11,7 +11,7 @@ from dtape_cli.datasets.names import ALL_CORRUPTIONS
 from dtape_cli.datasets.pixels import Rows
 from dtape_cli.errors import UserError
 
-CLASSES_MEND = "Give --classes FILE with the classifier's class names, one a line in output order, or add --no-labels."
+CLASSES_MEND = "Give `classes` FILE with the classifier's class names, one a line in output order, or add `no_labels`."
 COMPLETE_LABEL_SET = 10  # labels 0..9 with no gap are a whole task, and not a part of a larger one
 NOT_CLASSES = {  # a train, snow or fog may well be one
     *("training", "val", "validation", "test", "testing", "images", "unlabelled", "unlabeled"),
@@ -26,6 +26,10 @@ class Classes:
     names: dict[int, str]  # of the outputs, where known
     folders: dict[str, int]  # the output of each class folder
     rule: str = ""
+    subset: list[int] | None = None  # the outputs that count, if not all do. `labels` then index these
+
+    def output(self, label: int) -> int:
+        return label if self.subset is None else self.subset[label]
 
     def __str__(self) -> str:
         pairs = [f"{folder} = {output}" for folder, output in self.folders.items()]
@@ -40,7 +44,7 @@ def _by_name(folders: Sequence[str], names: ClassNames | None) -> dict[str, int]
         if len(outputs := names.outputs_called(folder)) > 1:
             raise UserError(
                 f"The folder '{folder}' fits the outputs {' and '.join(map(str, sorted(outputs)))} in {names.origin}. "
-                "Give --classes FILE in which each has its own name."
+                "Give `classes` FILE in which each has its own name."
             )
     return {folder: min(names.outputs_called(folder)) for folder in folders}
 
@@ -56,7 +60,7 @@ def _by_number(folders: Sequence[str], outputs: int, data: str) -> dict[str, int
 def _by_order(folders: Sequence[str], outputs: int, data: str) -> dict[str, int]:
     if others := [folder for folder in folders if folder.lower() in NOT_CLASSES]:
         raise UserError(
-            f"The folder '{others[0]}' of {data} does not look like a class. Give --data the folder that holds the "
+            f"The folder '{others[0]}' of {data} does not look like a class. Give `data` the folder that holds the "
             f"class folders. Otherwise: {CLASSES_MEND}"
         )
     if len(folders) != outputs:
@@ -86,22 +90,27 @@ def _match_folders(source: Source, outputs: int, names: ClassNames | None, is_gi
     if groups := [path for path, top in zip(paths, tops, strict=True) if top not in paths]:
         raise UserError(
             f"{source.name} has folders that only hold other folders (such as {groups[0]}), so it is ambiguous which "
-            f"are the classes. Give --data the folder that holds the class folders. Otherwise: {CLASSES_MEND}"
+            f"are the classes. Give `data` the folder that holds the class folders. Otherwise: {CLASSES_MEND}"
         )
     folders = sorted({path.split("/")[0] for path in source.class_folders})  # a part of a set keeps the whole's order
     if not is_given and (numbered := _by_number(folders, outputs, source.name)):
         return matched(tops, numbered, "number")
     if names:
         unknown = next((top for top in tops if not names.outputs_called(top)), tops[0])
-        mend = "Add it, or add --no-labels." if is_given else CLASSES_MEND
+        mend = "Add it, or add `no_labels`." if is_given else CLASSES_MEND
         raise UserError(f"The folder '{unknown}' is not in {names.origin}. {mend}")
     return matched(tops, _by_order(folders, outputs, source.name), "sorted order")
 
 
 def resolve_classes(
-    source: Source, outputs: int, given: ClassNames | None, own: ClassNames | None, with_labels: bool
+    source: Source,
+    outputs: int,
+    given: ClassNames | None,
+    own: ClassNames | None,
+    with_labels: bool,
+    is_part: bool = False,
 ) -> Classes:
-    """`given` names come from the user, and `own` ones from the classifier."""
+    """`given` names come from the user, and `own` ones from the classifier. `is_part`: of its classes."""
     names = given or own
     labels = source.labels if with_labels else None
     if labels is not None and source.class_folders is not None:
@@ -109,9 +118,9 @@ def resolve_classes(
     if labels is not None:
         needed = max(source.class_count or 0, int(labels.max()) + 1)
         is_whole_task = source.class_count or len(np.unique(labels)) == needed >= COMPLETE_LABEL_SET
-        if outputs < needed or (outputs > needed and is_whole_task and given is None):
+        if outputs < needed or (outputs > needed and is_whole_task and given is None and not is_part):
             raise UserError(
                 f"The classifier has {outputs} classes, and {source.name} has {needed}. Use a classifier made for "
-                "this data or add --no-labels; for a part of the classifier's classes, give --classes FILE."
+                "this data or add `no_labels`; for a part of the classifier's classes, give `classes` FILE."
             )
     return Classes(labels, names.shown if names else {}, {})

@@ -21,20 +21,20 @@ def white_level(values: NDArray[Any], source: object, bit_depth: int | None = No
     ambiguous = f"{source} has values from {low:.4g} to {high:.4g}, so its scale is ambiguous."
     if bit_depth is not None:
         if low < 0 or high >= 2**bit_depth:
-            raise UserError(f"{source} has values from {low:.4g} to {high:.4g}, beyond --bit-depth {bit_depth}.")
+            raise UserError(f"{source} has values from {low:.4g} to {high:.4g}, beyond `bit_depth={bit_depth}`.")
         return int(2**bit_depth - 1)
     if low < -1e-3 or high >= 2**16 or (values.dtype.kind == "f" and 1 + 1e-3 < high <= 8):
         raise UserError(
-            f"{ambiguous} Save the images as 0-255 or as floats in [0, 1], without normalisation; --mean and --std "
-            "apply that. For whole numbers of more than 16 bits, give --bit-depth."
+            f"{ambiguous} Save the images as 0-255 or as floats in [0, 1], without normalisation; `mean` and `std` "
+            "apply that. For whole numbers of more than 16 bits, give `bit_depth`."
         )
     if high <= 1 + 1e-3:
         return 1
     bits = next(bits for bits in BIT_DEPTHS if high < 2**bits)
     if 8 < bits < 16 and high < 2 ** (bits - 1):
-        raise UserError(f"{ambiguous} These may be dark pictures of any depth. Give the camera's --bit-depth.")
+        raise UserError(f"{ambiguous} These may be dark pictures of any depth. Give the camera's `bit_depth`.")
     if bits > 8 or values.dtype.itemsize == 2:
-        log.info(f"{source} has values up to {high:.0f}, so it is read as {bits}-bit data; --bit-depth sets another.")
+        log.info(f"{source} has values up to {high:.0f}, so it is read as {bits}-bit data; `bit_depth` sets another.")
     return int(2**bits - 1)
 
 

@@ -1,6 +1,7 @@
 """Plain data as a folder of image files, with or without class subfolders."""
 
 import os
+import sys
 import threading
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +12,15 @@ from PIL import Image
 
 from dtape_cli.datasets.base import Shift, Source
 from dtape_cli.datasets.depth import to_uint8, white_level
+from dtape_cli.datasets.file_list import FileList
 from dtape_cli.datasets.pictures import SUFFIXES, decode, deep_values, is_deep, opened, upright
-from dtape_cli.datasets.pixels import WHOLE, Framing, Pixels, Rows, allocate, fit_picture
+from dtape_cli.datasets.pixels import KEY_TYPE, WHOLE, Framing, Keys, Pixels, Rows, allocate, fit_picture
+from dtape_cli.datasets.stamps import file_stamp
 from dtape_cli.errors import UserError
 from dtape_cli.progress import log
 
 THREADS_PAY_FROM_BYTES = 50_000  # smaller files spend their time in Python, where threads only contend
+SIZES_CHECKED = 500  # of a larger set, an even spread
 
 
 def _is_hidden(name: str) -> bool:
@@ -27,33 +31,54 @@ def _fail(error: OSError) -> None:
     raise error
 
 
+def subfolders(folder: Path) -> list[Path]:
+    with os.scandir(folder) as entries:
+        return sorted(Path(entry) for entry in entries if entry.is_dir() and not _is_hidden(entry.name))
+
+
 def list_files(root: Path) -> list[str]:
     """The visible files, relative to the root."""
     files: list[str] = []
-    for folder, subfolders, names in os.walk(root, followlinks=True, onerror=_fail):
+    for folder, inner, names in os.walk(root, followlinks=True, onerror=_fail):
         here = Path(folder)
-        above = {place.resolve() for place in (here, *here.parents)}  # a link to one of these would never end
-        subfolders[:] = [name for name in subfolders if not _is_hidden(name) and (here / name).resolve() not in above]
+        if inner:
+            above = {place.resolve() for place in (here, *here.parents)}  # a link to one of these would never end
+            inner[:] = [name for name in inner if not _is_hidden(name) and (here / name).resolve() not in above]
         prefix = "" if here == root else f"{here.relative_to(root).as_posix()}/"
-        files += [prefix + name for name in names if not _is_hidden(name)]
+        files += [sys.intern(prefix + name) for name in names if not _is_hidden(name)]  # shifts share their names
     return sorted(files)
 
 
+def list_images(root: Path) -> list[str]:
+    files = list_files(root)
+    images = [file for file in files if file.lower().endswith(SUFFIXES)]
+    others = sorted(set(files) - set(images))
+    if dead := [file for file in others if not (root / file).exists()]:
+        raise UserError(f"{root / dead[0]} is a link to nothing, and may be a class. Mend it, or remove it.")
+    if not images:
+        raise UserError(f"{root} holds no images and no CIFAR-10-C arrays. Check the path.")
+    if others:
+        log.info(f"Left out {len(others):,} files that are not images, such as {others[0]}.")
+    return images
+
+
+def _folder_of(file: str) -> str:
+    return file.rpartition("/")[0]
+
+
 class FolderSource(Source):
-    def __init__(self, root: Path, with_labels: bool, bit_depth: int | None = None) -> None:
+    has_files = True
+
+    def __init__(
+        self, root: Path, with_labels: bool, bit_depth: int | None = None, listed: FileList | None = None
+    ) -> None:
         self.name, self._root, self._bit_depth = str(root), root, bit_depth
         self._whites: dict[bool, int] = {}  # for files of floats, and of whole numbers
         self._finding_white = threading.Lock()
-        files = list_files(root)
-        self._files = self.paths = [file for file in files if file.lower().endswith(SUFFIXES)]
-        self.count = len(self._files)
-        others = sorted(set(files) - set(self._files))
-        if dead := [file for file in others if not (root / file).exists()]:
-            raise UserError(f"{root / dead[0]} is a link to nothing, and may be a class. Mend it, or remove it.")
-        if not self._files:
-            raise UserError(f"{root} holds no images and no CIFAR-10-C arrays. Check the path.")
-        if others:
-            log.info(f"Left out {len(others):,} files that are not images, such as {others[0]}.")
+        self._has_deep_files = False
+        self._all_files = list_images(root)
+        self._files = listed.select(self._all_files, root) if listed else self._all_files
+        self.count, self.is_listed = len(self._files), listed is not None
 
         loose = [file for file in self._files if "/" not in file]
         if not with_labels or len(loose) == self.count:
@@ -61,14 +86,29 @@ class FolderSource(Source):
         if loose:
             raise UserError(
                 f"{root} has images in subfolders and beside them (such as {loose[0]}), so the labels are ambiguous. "
-                "Move those into a class folder, or add --no-labels."
+                "Move those into a class folder, or add `no_labels`."
             )
-        folders, self.labels = np.unique([file.rpartition("/")[0] for file in self._files], return_inverse=True)
-        self.class_folders = [unicodedata.normalize("NFC", str(name)) for name in folders]
+        folders = sorted(set(map(_folder_of, self._all_files)) - {""})
+        numbers = {folder: number for number, folder in enumerate(folders)}
+        self.labels = np.array([numbers[_folder_of(file)] for file in self._files])
+        self.class_folders = [unicodedata.normalize("NFC", name) for name in folders]
+
+    def paths(self, shift: Shift) -> list[str]:
+        return self._files
+
+    def stamps(self, shift: Shift, rows: Rows) -> Keys | None:
+        """A deep picture's scale depends on all the others, so its own file does not settle its pixels."""
+        if self._has_deep_files:
+            return None
+        try:
+            stamps = [file_stamp(f"{self.name}/{self._files[row]}") for row in rows.tolist()]
+        except OSError:  # reading it will say why
+            return None
+        return np.frombuffer(b"".join(stamps), KEY_TYPE)
 
     def own_size(self) -> int | None:
         sides: set[int] = set()
-        for name in self._files:
+        for name in self._files[:: 1 + self.count // SIZES_CHECKED]:
             with opened(self._root / name) as file:
                 sides.update(file.size)
             if len(sides) > 1:
@@ -79,7 +119,7 @@ class FolderSource(Source):
         with self._finding_white:
             if of_floats not in self._whites:
                 extremes = []
-                for path in (self._root / name for name in self._files):
+                for path in (self._root / name for name in self._all_files):
                     with opened(path) as file:
                         if is_deep(file) and (file.mode == "F") == of_floats:
                             values = deep_values(file, path)
@@ -91,8 +131,10 @@ class FolderSource(Source):
         with opened(path) as file:
             if not is_deep(file):
                 return upright(decode(file, path), file)
+            self._has_deep_files = True
             values = deep_values(file, path)
-            return upright(Image.fromarray(to_uint8(values, self._white(file.mode == "F"))), file)
+            white = white_level(values, path, self._bit_depth) if self._bit_depth else self._white(file.mode == "F")
+            return upright(Image.fromarray(to_uint8(values, white)), file)
 
     def read(self, shift: Shift, rows: Rows, size: int, framing: Framing = WHOLE) -> Pixels:
         def fitted(path: Path) -> Pixels:

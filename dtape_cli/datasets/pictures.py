@@ -96,6 +96,6 @@ def decode(file: ImageFile.ImageFile, path: Path) -> Image.Image:
     return file
 
 
-def upright(picture: Image.Image, file: ImageFile.ImageFile) -> Image.Image:
+def upright(picture: Image.Image, file: Image.Image) -> Image.Image:
     turn = TURNS.get(file.getexif().get(ExifTags.Base.Orientation, 1))
     return picture if turn is None else picture.transpose(turn)

@@ -1,5 +1,6 @@
 """Bringing arrays and pictures to one form: square uint8 RGB, NHWC."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -8,13 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from dtape_cli.datasets.depth import to_uint8, white_level
+from dtape_cli.datasets.depth import to_uint8
 from dtape_cli.errors import UserError, require_choice
 from dtape_cli.limits import require_memory
 
 Pixels = NDArray[np.uint8]
 Rows = NDArray[np.int64]
+Keys = NDArray[np.bytes_]
 
+KEY_BYTES = 16
+KEY_TYPE = f"S{KEY_BYTES}"
 LUMA = (0.299, 0.587, 0.114)
 CHANNEL_COUNTS = (1, 3, 4)
 CHUNK_VALUES = 2**24
@@ -45,13 +49,10 @@ class Framing:
 WHOLE = Framing()
 
 
-def _without_alpha(array: NDArray[Any], source: object) -> NDArray[Any]:
-    if array.shape[3] == 4 and not array[..., 3].min() == array[..., 3].max() >= array[..., :3].max():
-        raise UserError(
-            f"{source} has a fourth channel that is not simply opaque, and it may be alpha, depth or another band. "
-            "Save the three channels that the classifier takes."
-        )
-    return array[..., :3]
+def image_keys(pixels: Pixels) -> Keys:
+    """Names by content. Images are square RGB, so their bytes also fix their shape."""
+    digests = (hashlib.sha256(image).digest()[:KEY_BYTES] for image in np.ascontiguousarray(pixels))
+    return np.frombuffer(b"".join(digests), KEY_TYPE)
 
 
 def as_nhwc(array: NDArray[Any], source: object) -> NDArray[Any]:
@@ -65,7 +66,7 @@ def as_nhwc(array: NDArray[Any], source: object) -> NDArray[Any]:
     if array.ndim == 4:
         first, last = array.shape[1] in CHANNEL_COUNTS, array.shape[3] in CHANNEL_COUNTS
         if first != last:
-            return _without_alpha(array if last else np.moveaxis(array, 1, 3), source)
+            return array if last else np.moveaxis(array, 1, 3)
     raise UserError(
         f"{source} has shape {array.shape}, which is not clearly a stack of images. "
         "Save it as (N, H, W, 3), (N, 3, H, W) or (N, H, W); for one image, N is 1."
@@ -90,20 +91,18 @@ def fit_picture(picture: Image.Image, size: int, framing: Framing = WHOLE) -> Pi
 
 
 def allocate(count: int, size: int, source: object) -> Pixels:
-    require_memory(count * size * size * 3, f"Reading {count:,} images of {source} at {size} pixels")
+    require_memory(
+        count * size * size * 3, f"Reading {count:,} images of {source} at {size} pixels", "Lower `batch_size`."
+    )
     return np.empty((count, size, size, 3), np.uint8)
 
 
-def fit_rows(
-    array: NDArray[Any], rows: Rows, size: int, framing: Framing, source: object, white: int | None = None
-) -> Pixels:
-    """Read some rows of an array of images, which may be mapped from a file."""
-    array = as_nhwc(array, source)
+def fit_rows(array: NDArray[Any], rows: Rows, size: int, framing: Framing, source: object, white: int = 255) -> Pixels:
+    """Read some rows of an NHWC array, which may be mapped from a file."""
     fitted = allocate(len(rows), size, source)
-    white = white or white_level(array, source)
     step = max(1, CHUNK_VALUES // max(array[0].size, fitted[0].size))
     for start in range(0, len(rows), step):
-        chunk = to_uint8(array[rows[start : start + step]], white)
+        chunk = to_uint8(array[rows[start : start + step]][..., :3], white)
         if array.shape[1:3] != (size, size):
             chunk = np.stack([fit_picture(Image.fromarray(np.squeeze(image)), size, framing) for image in chunk])
         fitted[start : start + step] = chunk

@@ -1,9 +1,11 @@
 """Writing a folder in the CIFAR-10-C layout, so that an interrupted job goes on where it stopped."""
 
 import hashlib
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -11,21 +13,17 @@ from dtape_cli.datasets.manifest import CLEAN, LABELS, Manifest, read_manifest
 from dtape_cli.datasets.names import ALL_CORRUPTIONS
 from dtape_cli.datasets.pixels import Pixels, Rows
 from dtape_cli.errors import UserError
-from dtape_cli.files import atomic_file, partial_files, remove_partial_files, require_writable
+from dtape_cli.files import atomic_file, remove_partial_files, require_empty_folder
 from dtape_cli.limits import require_disk
 from dtape_cli.progress import Progress, log
 
 
-def source_digest(pixels: Pixels, labels: Rows | None) -> str:
-    digest = hashlib.sha256(pixels.data)
+def source_digest(chunks: Iterable[Pixels], labels: Rows | None) -> str:
+    digest = hashlib.sha256()
+    for pixels in chunks:
+        digest.update(pixels.data)
     digest.update(b"" if labels is None else labels.astype("<i8").tobytes())
     return digest.hexdigest()
-
-
-def require_empty_folder(folder: Path, force: bool) -> None:
-    require_writable(folder)
-    if not force and set(folder.iterdir()) - set(partial_files(folder)):
-        raise UserError(f"{folder} is not empty. Choose another folder, or add --force to write over it.")
 
 
 def _make_room(folder: Path, plan: Manifest, files: list[str], force: bool) -> Manifest:
@@ -55,13 +53,29 @@ def _make_room(folder: Path, plan: Manifest, files: list[str], force: bool) -> M
     return plan
 
 
+def _write_header(file: IO[bytes], shape: tuple[int, ...]) -> None:
+    np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
+
+
+def _write_clean(path: Path, chunks: Iterable[Pixels], shape: tuple[int, ...], labels: Rows | None) -> None:
+    """What numpy.savez writes, without holding the images."""
+    with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+        with archive.open("images.npy", "w", force_zip64=True) as member:
+            _write_header(member, shape)
+            for pixels in chunks:
+                member.write(pixels.tobytes())
+        if labels is not None:
+            with archive.open("labels.npy", "w", force_zip64=True) as member:
+                np.save(member, labels)
+
+
 def write_benchmark(
     folder: Path,
     plan: Manifest,
-    images_for: Callable[[str, int], Pixels],
+    images_for: Callable[[str, int], Iterable[Pixels]],
     size: int,
     labels: Rows | None,
-    clean: Pixels | None,
+    clean: Iterable[Pixels] | None,
     force: bool,
 ) -> None:
     asked = plan.corruptions
@@ -75,14 +89,14 @@ def write_benchmark(
     with Progress("Writing", len(left) * shape[0]) as progress:
         for name in left:
             with atomic_file(folder / f"{name}.npy") as file:
-                np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
+                _write_header(file, shape)
                 for severity in plan.severities:
-                    file.write(images_for(name, severity).data)
-                    progress.advance(plan.count, name)
+                    for pixels in images_for(name, severity):
+                        file.write(pixels.data)
+                        progress.advance(len(pixels), name)
     if labels is not None:
         with atomic_file(folder / LABELS) as file:
             np.save(file, np.tile(labels, len(plan.severities)))
     if clean is not None:
-        with atomic_file(folder / CLEAN) as file:
-            np.savez(file, images=clean) if labels is None else np.savez(file, images=clean, labels=labels)
+        _write_clean(folder / CLEAN, clean, (plan.count, size, size, 3), labels)
     replace(plan, complete=True).write(folder)

@@ -1,1 +1,1 @@
-"""Projection: the denoiser, the samplers and their fast paths."""
+"""Projection: denoisers, samplers, and the projector that turns pixels into pixels."""

@@ -1,4 +1,4 @@
-"""Bringing an image's contrast and spectrum back toward those of ordinary photographs, with no network.
+"""Bringing an image's contrast and spectrum back toward those of its domain, with no network.
 
 The noise that a projection assumes would swamp a faint or blurred image, so `restore` does this first.
 """
@@ -14,7 +14,6 @@ from torch.nn import functional as F
 from dtape_cli.datasets.names import CIFAR_SIZE
 
 BANDS = (1.5, 3, 6, 12, 18, 26, 38)  # centres, in half-cycles across 32 pixels
-TYPICAL_LEVELS = (0.8, 1.08, 1.15, 1.11, 0.95, 0.52, -0.11)  # the mean of `band_levels` over the embedded sample
 SLOPE = 1.25  # amplitude falls about as frequency to this power, which would otherwise tilt each band
 ORDINARY_VARIATION = 0.3  # of a band's log amplitude between pictures; this much is left alone
 MOST_GAIN = math.log(8)
@@ -68,12 +67,12 @@ def band_levels(x: Tensor) -> Tensor:
     return (torch.einsum("nhw,bhw->nb", power, averages) + 1e-8).log() / 2
 
 
-def equalise(x: Tensor, may_cut: bool = True) -> Tensor:
-    """For RGB in [0, 1]. Without `may_cut` it only boosts, which leaves noise white for a denoiser."""
+def equalise(x: Tensor, typical: Tensor, may_cut: bool = True) -> Tensor:
+    """For RGB in [0, 1]. Without `may_cut` it only boosts bands, which leaves noise white for a denoiser."""
     x = stretch(x)
     dct = dct_matrix(x.shape[-1], x.device)
     shares, _ = _band_tables(x.shape[-1], x.device)
-    shortfall = torch.tensor(TYPICAL_LEVELS, device=x.device) - band_levels(x)
+    shortfall = typical.to(x.device) - band_levels(x)
     log_gains = F.softshrink(shortfall, ORDINARY_VARIATION).clamp(-MOST_GAIN if may_cut else 0, MOST_GAIN)
     gains = torch.einsum("nb,bhw->nhw", log_gains, shares).exp()[:, None]
     return stretch(dct.T @ (dct @ x @ dct.T * gains) @ dct)

@@ -30,10 +30,11 @@ class Noise:
         digests = (hashlib.sha256(f"{seed}:".encode() + key).digest() for key in image_keys)
         starts = torch.tensor([int.from_bytes(digest[:8], "little", signed=True) for digest in digests])
         self._shape, self._values = like.shape, like[0].numel()
-        self._states = starts.to(like.device)[:, None] + torch.arange(self._values, device=like.device) * GOLDEN
+        self._starts = starts.to(like.device)[:, None]
 
     def __call__(self, step: int) -> Tensor:
-        bits = splitmix64(self._states + _signed(step * self._values * GOLDEN))
+        counters = torch.arange(self._values, device=self._starts.device) + step * self._values
+        bits = splitmix64(self._starts + counters * GOLDEN)
         radius = (-2 * ((_shift_right(bits, 40) + 1).float() / 2**24).log()).sqrt()  # Box-Muller
         angle = (bits & (2**24 - 1)).float() * (2 * math.pi / 2**24)
         return (radius * angle.cos()).view(self._shape)

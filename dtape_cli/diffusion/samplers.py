@@ -29,7 +29,7 @@ class Step(NamedTuple):
 def schedule(model: Denoiser, settings: Iterative, least_sigma: Tensor) -> list[Step]:
     """Evenly spaced timesteps down to the clean image, from the start or from `least_sigma` if that is noisier."""
     if settings.start >= len(model.sigmas):
-        raise UserError(f"The diffusion model's last timestep is {len(model.sigmas) - 1}. Lower --start to that.")
+        raise UserError(f"The diffusion model's last timestep is {len(model.sigmas) - 1}. Lower `start` to that.")
     nominal = torch.linspace(settings.start, 0, settings.steps, dtype=torch.float64).round().int().tolist()
     starts = model.timestep_for(least_sigma).clamp_min(settings.start).view(-1, 1, 1, 1)
     sigmas = [model.sigmas[starts * t // settings.start if settings.start else starts] for t in nominal]
@@ -109,7 +109,7 @@ def fast(model: Denoiser, x0: Tensor, draw: Draw, settings: Fast) -> Tensor:
 
 def restore(model: Denoiser, x0: Tensor, draw: Draw, settings: Restore) -> Tensor:
     """Equalise, then denoise once. No noise is added, so no detail is lost to it."""
-    x0 = equalise(x0 / 2 + 0.5, may_cut=False) * 2 - 1
+    x0 = equalise(x0 / 2 + 0.5, model.reference.bands_at(x0.shape[-1]), may_cut=False) * 2 - 1
     sigma = NoiseLevel.of(x0).grey.clamp_min(settings.level)
     return refine(model(x0, settings.overshoot * sigma), x0, settings.scale, settings.alpha)
 

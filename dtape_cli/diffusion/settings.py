@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 from dtape_cli.errors import UserError, require_choice
 
 PRECISIONS = ("fp32", "fp16", "bf16", "int8")  # most precise first
-DEFAULT_DIFFUSION = "google/ddpm-cifar10-32"
+DDPM, PHOTO = "google/ddpm-cifar10-32", "photo"
+GRADIENT_COST = 2.3  # in passes
 NORMS = ("l2", "squared")
 RANGES = {
     "alpha": (0, 1), "scale": (1, 64), "guidance": (0, 1e6), "start": (0, 10**6), "steps": (1, 10**6),
@@ -28,7 +29,7 @@ class Sampler:
             value = getattr(self, field.name)
             low, high = RANGES.get(field.name, (-math.inf, math.inf))
             if isinstance(value, int | float) and not low <= value <= high:
-                raise UserError(f"--{field.name} {value} is out of range. Give a value from {low} to {high}.")
+                raise UserError(f"`{field.name}={value}` is out of range. Give a value from {low} to {high}.")
             if field.type is float:  # 1 and 1.0 must give one key
                 object.__setattr__(self, field.name, float(value))
 
@@ -41,6 +42,11 @@ class Sampler:
         """UNet passes an image."""
         return 1
 
+    @property
+    def cost(self) -> float:
+        """In passes without a gradient."""
+        return self.passes * (GRADIENT_COST if self.needs_gradient else 1)
+
     def _changed(self) -> dict[str, Any]:
         defaults = asdict(type(self)())
         return {key: value for key, value in asdict(self).items() if value != defaults[key]}
@@ -52,8 +58,9 @@ class Sampler:
         return f"{self.name}({changed})" if changed else self.name
 
     @property
-    def flags(self) -> str:
-        return " ".join(f"--{key} {value}" for key, value in ({"sampler": self.name} | self._changed()).items())
+    def arguments(self) -> dict[str, Any]:
+        """What a user gives to choose it."""
+        return {"sampler": self.name} | self._changed()
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, "version": self.version, **asdict(self)}
@@ -161,7 +168,7 @@ def make_sampler(name: str, **settings: Any) -> Sampler:
     require_choice("sampler", name, SAMPLERS)
     known = [field.name for field in fields(SAMPLERS[name])]
     if foreign := [key for key in settings if key not in known]:
-        raise UserError(f"The sampler '{name}' has no --{foreign[0]}. Its options are --{', --'.join(known)}.")
+        raise UserError(f"The sampler '{name}' has no `{foreign[0]}`. Its options are `{'`, `'.join(known)}`.")
     return SAMPLERS[name](**settings)
 
 

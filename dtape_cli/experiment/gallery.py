@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from dtape_cli.cache.projector import Projector
-from dtape_cli.datasets.base import Dataset, Shift, Source
+from dtape_cli.cache.projections import Projections
+from dtape_cli.datasets.base import Shift, Source
+from dtape_cli.datasets.dataset import Dataset
 from dtape_cli.datasets.opening import open_source
 from dtape_cli.diffusion.settings import Sampler
 from dtape_cli.digests import digest_of
@@ -24,13 +25,13 @@ Gallery = dict[str, NDArray[np.generic]]  # `captions`, and a row of images unde
 
 
 def collect_gallery(
-    dataset: Dataset, shifts: Sequence[Shift], sampler: Sampler, projector: Projector, clean: Source | None = None
+    dataset: Dataset, shifts: Sequence[Shift], sampler: Sampler, projections: Projections, clean: Source | None = None
 ) -> Gallery:
     """A column for each corruption, at its highest severity."""
     hardest = list({shift.corruption: shift for shift in sorted(shifts, key=lambda s: s.severity or 0)}.values())
     each = -(-FEWEST_COLUMNS // len(hardest))
     places = [np.unique((turn * each + np.arange(each)) % len(dataset.rows)) for turn in range(len(hardest))]
-    corrupted = np.concatenate([dataset.pixels(shift)[some] for shift, some in zip(hardest, places, strict=True)])
+    corrupted = np.concatenate([dataset.read(shift, some) for shift, some in zip(hardest, places, strict=True)])
     captions = [shift.corruption or "" for shift, some in zip(hardest, places, strict=True) for _ in some]
     gallery: Gallery = {"captions": np.array(captions)}
     if clean is None and dataset.source.clean is not None and dataset.source.clean.exists():
@@ -38,7 +39,7 @@ def collect_gallery(
     if clean is not None and clean.count == dataset.source.count:
         gallery["clean"] = clean.read(Shift(), dataset.rows[np.concatenate(places)], dataset.size, dataset.framing)
     gallery["corrupted" if hardest[0].corruption else "original"] = corrupted
-    return gallery | {"projected": projector.read(sampler, corrupted)}
+    return gallery | {"projected": projections.of(sampler, corrupted)}
 
 
 def write_gallery(runs: Path, record: Record, gallery: Gallery) -> str:

@@ -1,27 +1,28 @@
 """The one predict-then-update loop. Labels only order a class-sorted stream; they never reach a method."""
 
-import random
+import hashlib
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from dtape_cli.datasets.base import Shift
-from dtape_cli.datasets.pixels import Pixels, Rows
+from dtape_cli.adapter.adapter import Adapter
+from dtape_cli.checkpoints import Format
+from dtape_cli.datasets.pixels import Keys, Pixels
+from dtape_cli.datasets.prefetching import prefetched
 from dtape_cli.devices import to_tensor
-from dtape_cli.experiment.checkpoints import read_checkpoint, write_checkpoint
-from dtape_cli.experiment.learner import Learner
-from dtape_cli.experiment.streams import Block, Stream
+from dtape_cli.errors import UserError
+from dtape_cli.experiment.reader import Batch, Reader
 from dtape_cli.interruption import deferred_interrupts, save_interval
 from dtape_cli.limits import require_memory
+from dtape_cli.methods.state import unstorable
 from dtape_cli.progress import Progress, log
 
-Load = Callable[[Shift], list[Pixels]]  # a segment's images, then each of their projections
+CHECKPOINT = Format("checkpoint", 2)
 
 
 @dataclass
@@ -35,92 +36,110 @@ class Outcome:
     seconds: float = 0.0
     batches: dict[str, list[float | None]] = field(default_factory=dict)  # a column a measure
     parts: dict[str, int] = field(default_factory=dict)  # the images that each of the method's parts served
+    seen: str | None = None  # a digest of the images so far, which version 1 did not keep
 
     def note_batch(self, **measures: float | None) -> None:
         for name, value in measures.items():
             self.batches.setdefault(name, []).append(None if value is None else round(value, 3))
 
 
-@dataclass
+def _chained(seen: str | None, keys: Keys) -> str:
+    return hashlib.sha256((seen or "").encode() + keys.tobytes()).hexdigest()
+
+
 class Loop:
-    learner: Learner
-    stream: Stream
-    load: Load
-    count: int  # images a segment
-    labels: Rows | None
-    checkpoint: Path
+    def __init__(self, adapter: Adapter, reader: Reader, checkpoint: Path, origin: str | None = None) -> None:
+        """`origin` names the state that the adapter started from."""
+        self.adapter, self.reader, self.checkpoint, self.origin = adapter, reader, checkpoint, origin
+        shape = (len(reader.stream.segments), len(reader.dataset))
+        require_memory(8 * shape[0] * shape[1], "Keeping the predictions", "Use `limit`, or fewer `rounds`.")
+        self.outcome = Outcome(torch.zeros(shape, dtype=torch.int32), torch.zeros(shape))
+        self._saved_at = time.monotonic()
+        self._has_unsaved_steps = False
+
+    def resume(self, saved: dict[str, Any]) -> bool:
+        """Only if the images up to there are still the same. Those that are yet to come do not matter."""
+        outcome, seen = Outcome(**saved["outcome"]), None
+        for batch in self.reader.batches():
+            if (batch.block, batch.number) >= (outcome.block, outcome.batch):
+                break
+            seen = _chained(seen, self.reader.keys(batch.places))
+        if outcome.seen not in (None, seen):
+            log.info(f"The images have changed since {self.checkpoint}, so the run starts from its beginning.")
+            return False
+        self.adapter.load_state(saved["learner"])
+        self.outcome, self.origin = outcome, saved.get("origin")
+        outcome.seen = seen
+        log.info(f"Resuming after batch {len(outcome.batches.get('count', ()))}, from {self.checkpoint}.")
+        return True
 
     def run(self) -> Outcome:
-        shape = (len(self.stream.segments), self.count)
-        require_memory(8 * shape[0] * shape[1], "Keeping the predictions", "Use --limit, or fewer --rounds.")
-        self.outcome = Outcome(torch.zeros(shape, dtype=torch.int32), torch.zeros(shape))
-        if saved := read_checkpoint(self.checkpoint, self.learner.device):
-            self.learner.restore(saved["learner"])
-            self.outcome = found = Outcome(**saved["outcome"])
-            found.predictions, found.confidences = found.predictions.cpu(), found.confidences.cpu()
-            log.info(f"Resuming after batch {len(self.outcome.batches.get('count', ()))}, from {self.checkpoint}.")
-        self._saved_at = time.monotonic()
+        outcome, projections = self.outcome, self.adapter.recipe.projections
+        done = int(sum(filter(None, outcome.batches.get("count", ()))))
+        reading = prefetched(self.reader.read, self.reader.chunks((outcome.block, outcome.batch)))
+        try:
+            with projections, Progress("Adapting", outcome.predictions.numel(), done) as progress, reading as chunks:
+                projections.on_projected = lambda: progress.advance(0, f"{projections.projected:,} projected")
+                for chunk, (pixels, keys) in chunks:
+                    self._play(chunk, pixels, keys, progress)
+        except (KeyboardInterrupt, UserError):
+            if self._has_unsaved_steps:
+                self.save()
+            raise
+        finally:
+            projections.on_projected = lambda: None
+        return outcome
 
-        done = int(sum(filter(None, self.outcome.batches.get("count", ()))))
-        with Progress("Adapting", shape[0] * shape[1], done) as progress:
-            for block in self.stream.blocks[self.outcome.block :]:
-                self._play(block, progress)
-        return self.outcome
+    def _play(self, chunk: list[Batch], pixels: Pixels, keys: Keys, progress: Progress) -> None:
+        adapter, recipe = self.adapter, self.adapter.recipe
+        inputs = [pixels, *(recipe.projections.of(sampler, pixels, keys) for sampler in recipe.samplers)]
+        start = 0
+        for batch in chunk:
+            rows = slice(start, start + len(batch.places))
+            start = rows.stop
+            with deferred_interrupts():
+                self._has_unsaved_steps = False  # a step that is cut short leaves nothing worth saving
+                self._step(batch, [part[rows] for part in inputs], keys[rows])
+                self._has_unsaved_steps = True
+            progress.advance(len(batch.places), str(adapter.health) if adapter.method.adapts else "")
+            if time.monotonic() - self._saved_at >= save_interval():
+                self.save()
 
-    def _inputs(self, block: Block) -> list[Pixels]:
-        first, *others = (self.stream.segments[number].shift for number in block.segments)
-        parts = self.load(first)
-        if not others:
-            return parts
-        require_memory(len(block.segments) * sum(part.nbytes for part in parts), "The mixed setting")
-        whole = [np.resize(part, (len(block.segments) * self.count, *part.shape[1:])) for part in parts]
-        for number, shift in enumerate(others, 1):
-            for target, part in zip(whole, self.load(shift), strict=True):
-                target[number * self.count : (number + 1) * self.count] = part
-        return whole
+    def _step(self, batch: Batch, inputs: list[Pixels], keys: Keys) -> None:
+        adapter, outcome, labels = self.adapter, self.outcome, self.reader.labels
+        block = self.reader.stream.blocks[batch.block]
+        if block.resets and batch.number == 0:
+            health = adapter.health  # it is the whole run's
+            adapter.reset()
+            adapter.health = health
+        started = time.perf_counter()
+        x, *views = (to_tensor(pixels, adapter.device) for pixels in inputs)
+        probabilities = adapter.step(x, views).float().softmax(1)
+        confidences, predictions = (found.cpu() for found in probabilities.max(1))
+        outcome.seconds += time.perf_counter() - started
 
-    def _play(self, block: Block, progress: Progress) -> None:
-        outcome, batches = self.outcome, self.stream.batches(block, self.count, self.labels)
-        with deferred_interrupts() as interrupts:  # a step that is cut short leaves no state worth saving
-            inputs = self._inputs(block)
-            if block.resets and outcome.batch == 0:
-                self.learner.reset()
-            for positions in batches[outcome.batch :]:
-                self._step(block, positions, inputs)
-                outcome.batch += 1
-                if outcome.batch == len(batches):
-                    outcome.block, outcome.batch = outcome.block + 1, 0
-                progress.advance(len(positions), str(self.learner.health) if self.learner.method.adapts else "")
-                if interrupts or time.monotonic() - self._saved_at >= save_interval():
-                    self._save()
-                if interrupts:
-                    return
-
-    def _step(self, block: Block, positions: Rows, inputs: list[Pixels]) -> None:
-        learner, started = self.learner, time.perf_counter()
-        random.seed(learner.step_seed())  # for users' methods; the built-in ones draw from torch
-        np.random.seed(learner.step_seed())
-        x, *views = (to_tensor(pixels[positions], learner.device) for pixels in inputs)
-        confidences, predictions = (found.cpu() for found in learner(x, views).float().softmax(1).max(1))
-        self.outcome.parts = dict(Counter(self.outcome.parts) + Counter(learner.method.parts_in_use))
-        self.outcome.seconds += time.perf_counter() - started
-
-        places = torch.from_numpy(positions + block.segments.start * self.count)
-        self.outcome.predictions.view(-1)[places] = predictions.int()
-        self.outcome.confidences.view(-1)[places] = confidences
-        wrong = None if self.labels is None else predictions.numpy() != self.labels[positions % self.count]
-        self.outcome.note_batch(
+        outcome.parts = dict(Counter(outcome.parts) + Counter(adapter.parts))
+        outcome.predictions.view(-1)[batch.places] = predictions.int()
+        outcome.confidences.view(-1)[batch.places] = confidences
+        wrong = None if labels is None else predictions.numpy() != labels[batch.places % len(labels)]
+        outcome.note_batch(
             segment=block.segments.start,
-            count=len(positions),
+            count=len(batch.places),
             error=None if wrong is None else 100 * float(wrong.mean()),
-            agreement=learner.health.agreement if learner.method.adapts else None,
-            spread=learner.health.spread if learner.method.adapts else None,
+            agreement=adapter.health.agreement if adapter.method.adapts else None,
+            spread=adapter.health.spread if adapter.method.adapts else None,
         )
+        outcome.seen = _chained(outcome.seen, keys)
+        outcome.block, outcome.batch = (batch.block + 1, 0) if batch.is_last else (batch.block, batch.number + 1)
 
-    def _save(self) -> None:
-        if (state := self.learner.state()) is None:
+    def save(self) -> None:
+        self._has_unsaved_steps = False
+        if not unstorable(self.adapter.method):
+            content = {"learner": self.adapter.state(), "outcome": vars(self.outcome), "origin": self.origin}
+            with deferred_interrupts():
+                self.reader.dataset.save_keys()
+                CHECKPOINT.write(self.checkpoint, content)
+            self._saved_at = time.monotonic()
+        elif self._saved_at < float("inf"):
             log.warning("This method keeps state that a checkpoint cannot hold, so a rerun starts from the beginning.")
             self._saved_at = float("inf")
-        else:
-            write_checkpoint(self.checkpoint, {"learner": state, "outcome": vars(self.outcome)})
-            self._saved_at = time.monotonic()

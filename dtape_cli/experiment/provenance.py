@@ -1,33 +1,47 @@
 """The parts of a record that describe the data and its projections, by content."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from dtape_cli.cache.keys import image_keys
-from dtape_cli.cache.projector import Projector
-from dtape_cli.datasets.pixels import Pixels, Rows
+from dtape_cli.cache.projections import Projections
+from dtape_cli.datasets.base import Shift
+from dtape_cli.datasets.dataset import Dataset
+from dtape_cli.datasets.pixels import Rows
 from dtape_cli.diffusion.settings import PRECISIONS, Sampler
 from dtape_cli.experiment.records import Record
 
 
-def describe_inputs(
-    sets: Iterable[Pixels], labels: Rows | None, samplers: Sequence[Sampler], projector: Projector
-) -> tuple[str, Record | None]:
-    """The digest of the images and labels, and what made their projections."""
+def data_digest(dataset: Dataset, shifts: Sequence[Shift], labels: Rows | None) -> str:
     digest = hashlib.sha256(b"" if labels is None else labels.astype("<i8").tobytes())
-    precisions: set[str] = set()
-    for pixels in sets:
-        keys = image_keys(pixels)
-        digest.update(keys.tobytes())
-        precisions.update(*(projector.index(sampler).precisions(keys) for sampler in samplers))
+    for shift in dict.fromkeys(shifts):
+        digest.update(dataset.keys(shift).tobytes())
+    return digest.hexdigest()
+
+
+def precisions_used(
+    dataset: Dataset, shifts: Sequence[Shift], samplers: Sequence[Sampler], projections: Projections
+) -> str:
+    """Those of the cached projections, and the projector's for any others."""
+    used: set[str] = set()
+    for sampler in samplers:
+        index = projections.store(sampler).index
+        for shift in dict.fromkeys(shifts):
+            keys = dataset.keys(shift)
+            used |= index.precisions(keys)
+            if not index.holds(keys).all():
+                used.add(projections.projector.backend(sampler).precision_for(sampler))
+    return "+".join(precision for precision in PRECISIONS if precision in used)
+
+
+def describe_projection(samplers: Sequence[Sampler], projections: Projections, precision: str | None) -> Record | None:
     if not samplers:
-        return digest.hexdigest(), None
-    uses_unet = any(sampler.passes for sampler in samplers)
-    return digest.hexdigest(), {
+        return None
+    uses_denoiser = any(sampler.passes for sampler in samplers)
+    return {
         "label": " + ".join(sampler.label for sampler in samplers),
         "samplers": [sampler.describe() for sampler in samplers],
-        "diffusion": projector.diffusion if uses_unet else None,
-        "denoiser": projector.identity.digest if uses_unet else None,
-        "seed": projector.seed if uses_unet else 0,
-        "precision": "+".join(precision for precision in PRECISIONS if precision in precisions),
+        "diffusion": projections.projector.diffusion if uses_denoiser else None,
+        "denoiser": projections.identity.digest if uses_denoiser else None,
+        "seed": projections.projector.seed if uses_denoiser else 0,
+        "precision": precision,
     }

@@ -1,17 +1,20 @@
-"""The model that --save-model writes: the method's own choice, unless that is worse than the source."""
+"""The model that a run saves: the method's own choice, unless that is worse than the source."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 
+from dtape_cli.adapter.adapter import Adapter
+from dtape_cli.adapter.recipe import Recipe
 from dtape_cli.classifiers.classifier import Classifier
-from dtape_cli.datasets.base import Dataset
-from dtape_cli.datasets.pixels import Pixels, Rows
+from dtape_cli.datasets.dataset import Dataset
+from dtape_cli.datasets.pixels import Rows
 from dtape_cli.devices import to_tensor
-from dtape_cli.experiment.learner import Learner
 from dtape_cli.experiment.loop import Outcome
+from dtape_cli.experiment.reader import Reader
 from dtape_cli.experiment.streams import Stream, default_batch_size
 from dtape_cli.methods.registry import choose_method
 
@@ -33,16 +36,17 @@ class SavedModel:
         }
 
 
-def _batches(pixels: Pixels, device: torch.device) -> Iterator[torch.Tensor]:
-    count = -(-len(pixels) // default_batch_size(pixels.shape[1]))
-    return (to_tensor(batch, device) for batch in np.array_split(pixels, count))
+def _batches(dataset: Dataset, stream: Stream, places: Rows, device: torch.device) -> Iterator[torch.Tensor]:
+    reader = Reader(dataset, stream, None)
+    count = -(-len(places) // default_batch_size(dataset.size))
+    return (to_tensor(reader.pixels(some), device) for some in np.array_split(places, count))
 
 
-def _latest_images(dataset: Dataset, stream: Stream) -> Pixels:
-    """Of the last segment, or of the whole mixture in the mixed setting."""
+def _latest_places(dataset: Dataset, stream: Stream) -> Rows:
+    """In the last segment, or in the whole mixture in the mixed setting."""
     rng, numbers = np.random.default_rng(0), stream.blocks[-1].segments
-    rows = rng.permutation(len(dataset.rows))[: -(-IMAGES_FOR_STATISTICS // len(numbers))]
-    return rng.permutation(np.concatenate([dataset.pixels(stream.segments[n].shift)[rows] for n in numbers]))
+    positions = rng.permutation(len(dataset))[: -(-IMAGES_FOR_STATISTICS // len(numbers))]
+    return rng.permutation(np.concatenate([number * len(dataset) + positions for number in numbers]))
 
 
 def _is_unchanged(model: Classifier, source: Classifier) -> bool:
@@ -50,37 +54,45 @@ def _is_unchanged(model: Classifier, source: Classifier) -> bool:
     return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
 
 
+def _referee(adapter: Adapter) -> Adapter:
+    method = choose_method("plus-direct", {"lr": 0})
+    return Adapter.of(Recipe(adapter.recipe.classifier, method, (), adapter.recipe.projections, None, 0, "fp32"))
+
+
 @torch.no_grad()
 def choose_saved_model(
-    source: Classifier, learner: Learner, dataset: Dataset, stream: Stream, outcome: Outcome, labels: Rows | None
+    adapter: Adapter, dataset: Dataset, stream: Stream, outcome: Outcome, labels: Rows | None
 ) -> SavedModel:
     """Labels judge, where there are any. Otherwise the default method does, since it does no harm."""
-    device = learner.device
-    adapted = learner.method.export(_batches(_latest_images(dataset, stream), device))
+    source, device = adapter.recipe.classifier, adapter.device
+    adapted = adapter.method.export(_batches(dataset, stream, _latest_places(dataset, stream), device))
     adapted.use_bf16 = False
+    models: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {"source": source}
+    is_changed = not _is_unchanged(adapted, source)
+    if is_changed and not adapter.health.collapsed:
+        models["adapted"] = adapted
+        if labels is None and not adapter.method.guards_itself:
+            models["referee"] = partial(_referee(adapter).step, views=[])
+
     numbers = list({segment.shift: number for number, segment in enumerate(stream.segments)}.values())
-    rows = np.random.default_rng(0).permutation(len(dataset.rows))[: -(-IMAGES_FOR_JUDGING // len(numbers))]
+    positions = np.random.default_rng(0).permutation(len(dataset))[: -(-IMAGES_FOR_JUDGING // len(numbers))]
+    found: dict[str, list[int]] = {name: [] for name in models}
+    for number in numbers:
+        for x in _batches(dataset, stream, number * len(dataset) + positions, device):
+            for name, model in models.items():
+                found[name] += model(x).argmax(1).tolist()
+    predicted = {name: np.reshape(classes, (len(numbers), -1)) for name, classes in found.items()}
+    of_run = outcome.predictions[numbers][:, positions].numpy()
 
-    def predict(classify: Callable[[torch.Tensor], torch.Tensor]) -> Rows:
-        segments = (dataset.pixels(stream.segments[number].shift)[rows] for number in numbers)
-        return np.stack([np.concatenate([classify(x).argmax(1).cpu() for x in _batches(s, device)]) for s in segments])
-
-    of_run = outcome.predictions[numbers][:, rows].numpy()
-    of_source = predict(source)
-    unadapted = SavedModel(source, True, 100 * float((of_source == of_run).mean()))
-    if _is_unchanged(adapted, source):
-        return unadapted
-    if learner.health.collapsed:
-        return replace(unadapted, reason="the run collapsed")
-
-    of_adapted = predict(adapted)
+    unadapted = SavedModel(source, True, 100 * float((predicted["source"] == of_run).mean()))
+    if "adapted" not in predicted:
+        return replace(unadapted, reason="the run collapsed" if is_changed else None)
     if labels is not None:
-        truth, judge = labels[rows], "the labels"
-    elif learner.method.guards_itself:
-        truth, judge = of_run, "the run's own predictions"
+        truth, judge = labels[positions], "the labels"
+    elif "referee" in predicted:
+        truth, judge = predicted["referee"], "the predictions of plus-direct"
     else:
-        referee = Learner(source, choose_method("plus-direct", {"lr": 0}), None, 0, bf16=False)
-        truth, judge = predict(lambda x: referee(x, [])), "the predictions of plus-direct"
-    if (of_adapted == truth).sum() < (of_source == truth).sum():
+        truth, judge = of_run, "the run's own predictions"
+    if (predicted["adapted"] == truth).sum() < (predicted["source"] == truth).sum():
         return replace(unadapted, reason=f"by {judge}, the adapted model alone is worse")
-    return SavedModel(adapted, False, 100 * float((of_adapted == of_run).mean()))
+    return SavedModel(adapted, False, 100 * float((predicted["adapted"] == of_run).mean()))

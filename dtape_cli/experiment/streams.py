@@ -37,9 +37,9 @@ def default_batch_size(side: int) -> int:
     return 200 if side <= 64 else 32
 
 
-def check_shifts(corruptions: Sequence[str], severities: Sequence[int]) -> None:
+def check_shifts(corruptions: Sequence[str], severities: Sequence[int], further: Sequence[str] = ()) -> None:
     for name in corruptions:
-        require_choice("corruption", name, ALL_CORRUPTIONS)
+        require_choice("corruption", name, dict.fromkeys([*ALL_CORRUPTIONS, *further]))
     if wrong := [severity for severity in severities if severity not in SEVERITIES]:
         raise UserError(f"There is no severity {wrong[0]}. Choose from 1 to 5.")
 
@@ -47,22 +47,22 @@ def check_shifts(corruptions: Sequence[str], severities: Sequence[int]) -> None:
 def select_shifts(source: Source, setting: str, corruptions: Sequence[str], severities: Sequence[int]) -> list[Shift]:
     """One round's segments. Named corruptions come in the order given."""
     require_choice("setting", setting, SETTINGS)
-    check_shifts(corruptions, severities)
+    check_shifts(corruptions, severities, source.corruptions)
     if not source.corruptions:
         if corruptions or severities or setting == "gradual":
             raise UserError(
                 f"{source.name} is plain data, with no corruptions or severities. Make them with "
-                "`dtape corrupt SRC DEST`, and give DEST to --data."
+                "`dtape corrupt SRC DEST`, and give DEST to `data`."
             )
         return [Shift()]
     if setting == "gradual" and severities:
-        raise UserError("The gradual setting runs through all severities. Leave out --severity.")
+        raise UserError("The gradual setting runs through all severities. Leave out `severity`.")
     levels = RAMP if setting == "gradual" else list(dict.fromkeys(severities)) or [max(source.severities)]
     for kind, asked, held in (("corruption", corruptions, source.corruptions), ("severity", levels, source.severities)):
         if absent := [one for one in asked if one not in held]:
             raise UserError(
                 f"{source.name} has no {kind} {absent[0]}, only {', '.join(map(str, held))}. "
-                "Write it with `dtape corrupt`."
+                "Get it with `dtape fetch`, or write it with `dtape corrupt`."
             )
     return [
         Shift(name, level) for name in dict.fromkeys(corruptions or default_corruptions(source)) for level in levels
@@ -78,6 +78,7 @@ class Stream:
     batch_size: int = 200
     shuffled: bool = False  # the images within a segment
     seed: int = 0
+    earlier_segments: int = 0  # of the runs that this one goes on from
 
     def __post_init__(self) -> None:
         require_choice("order", self.order, ORDERS)
@@ -94,18 +95,17 @@ class Stream:
     def blocks(self) -> list[Block]:
         length = len(self.shifts) if self.setting == "mixed" else 1
         visits = [(segment.shift.corruption, segment.round) for segment in self.segments]
-        return [
-            Block(
-                range(first, first + length), self.setting == "reset" and visits[first] not in visits[first - 1 : first]
-            )
-            for first in range(0, len(visits), length)
-        ]
+        blocks = []
+        for first in range(0, len(visits), length):
+            is_new_visit = first == 0 or visits[first] != visits[first - 1]
+            blocks.append(Block(range(first, first + length), self.setting == "reset" and is_new_visit))
+        return blocks
 
     def batches(self, block: Block, count: int, labels: Rows | None) -> list[Rows]:
         """Positions among the block's images, whose segments of `count` images lie end to end."""
         order = np.arange(len(block.segments) * count)
         if self.shuffled or self.setting == "mixed":
-            np.random.default_rng([self.seed, block.segments.start]).shuffle(order)
+            np.random.default_rng([self.seed, self.earlier_segments + block.segments.start]).shuffle(order)
         if self.setting == "correlated":
             assert labels is not None
             order = order[np.argsort(labels[order], kind="stable")]

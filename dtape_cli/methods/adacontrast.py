@@ -11,6 +11,8 @@ from dtape_cli.classifiers.copying import frozen_copy
 from dtape_cli.classifiers.statistics import use_batch_statistics
 from dtape_cli.methods.augmentation import contrastive_view, flip_some
 from dtape_cli.methods.base import Method
+from dtape_cli.methods.draws import generator
+from dtape_cli.methods.ranges import Amount, Count, PositiveAmount, PositiveCount, Share
 from dtape_cli.methods.updates import follow, take_step
 
 STATISTICS_MOMENTUM = 0.1
@@ -22,15 +24,17 @@ def _unit_features(model: Classifier, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class AdaContrast(Method):
+    state = ("model", "follower", "optimiser", "keys", "key_labels", "bank", "bank_probabilities")
+
     def __init__(
         self,
         model: Classifier,
-        lr: float = 2e-4,
-        momentum: float = 0.999,
-        memory: int = 16384,
-        neighbours: int = 10,
-        warm_up: int = 1024,
-        temperature: float = 0.07,
+        lr: Amount = 2e-4,
+        momentum: Share = 0.999,
+        memory: PositiveCount = 16384,
+        neighbours: PositiveCount = 10,
+        warm_up: Count = 1024,
+        temperature: PositiveAmount = 0.07,
     ) -> None:
         super().__init__(model)
         self.follower = frozen_copy(model)
@@ -46,8 +50,9 @@ class AdaContrast(Method):
     def _pseudo_labels(self, weak: Tensor) -> Tensor:
         features, logits = _unit_features(self.model, weak)
         if not len(self.keys):
-            self.keys = F.normalize(torch.randn(self.memory, features.shape[1], device=weak.device))
-            self.key_labels = torch.randint(self.model.classes, (self.memory,), device=weak.device)
+            device, draws = weak.device, generator(weak.device)
+            self.keys = F.normalize(torch.randn(self.memory, features.shape[1], device=device, generator=draws))
+            self.key_labels = torch.randint(self.model.classes, (self.memory,), device=device, generator=draws)
         if len(self.bank) < self.warm_up:
             return logits.argmax(1)
         nearest = (features @ self.bank.T).topk(self.neighbours).indices

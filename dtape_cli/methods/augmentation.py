@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dtape_cli.methods import colour
+from dtape_cli.methods.draws import generator
 
 COTTA_COLOUR_RANGES = {
     "brightness": (0.6, 1.4),
@@ -36,11 +37,11 @@ class Draw(NamedTuple):
 
 
 def _uniform(low: float, high: float) -> float:
-    return low + (high - low) * float(torch.rand(()))
+    return low + (high - low) * float(torch.rand((), generator=generator()))
 
 
 def _in_random_order(ranges: dict[str, tuple[float, float]]) -> list[tuple[str, tuple[float, float]]]:
-    return [list(ranges.items())[index] for index in torch.randperm(len(ranges)).tolist()]
+    return [list(ranges.items())[index] for index in torch.randperm(len(ranges), generator=generator()).tolist()]
 
 
 def draw_augmentation(side: int) -> Draw:
@@ -84,11 +85,14 @@ def apply_augmentation(x: Tensor, draw: Draw, plain: bool = False) -> Tensor:
 def augment(x: Tensor, plain: bool = False) -> Tensor:
     """CoTTA's augmentation (Wang et al., 2022), scaled to the image's size."""
     x = apply_augmentation(x, draw_augmentation(x.shape[-1]), plain)
-    return x if plain else x.add_(torch.randn_like(x), alpha=0.005).clamp_(0, 1)
+    if plain:
+        return x
+    noise = torch.empty_like(x).normal_(generator=generator(x.device))
+    return x.add_(noise, alpha=0.005).clamp_(0, 1)
 
 
 def _each(x: Tensor, low: float = 0, high: float = 1) -> Tensor:
-    return torch.empty(len(x), 1, 1, 1, device=x.device).uniform_(low, high)
+    return torch.empty(len(x), 1, 1, 1, device=x.device).uniform_(low, high, generator=generator(x.device))
 
 
 def flip_some(x: Tensor) -> Tensor:

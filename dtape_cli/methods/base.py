@@ -22,11 +22,14 @@ class Method(nn.Module):
     prefers_bf16: ClassVar[bool] = False  # whether it costs enough for the small loss of precision to pay
     guards_itself: ClassVar[bool] = False  # whether it stays with the frozen model where adapting would do harm
     version: ClassVar[int] = 1  # raise it whenever the same options give other results
+    # The attributes that a step may change. Unless a class names them itself, all of its attributes count.
+    state: ClassVar[Sequence[str]]
 
     def __init__(self, model: Classifier) -> None:
         super().__init__()
-        self.model = model  # the network that --save-model writes
+        self.model = model  # the network that `export` starts from
         self.parts_in_use: dict[str, int] = {}  # if it has a choice: the images of the last batch that each served
+        self.is_learning = True  # False in a step whose changes will be undone, so it may leave the learning out
 
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
         """Return logits for the images `x`, and learn from them. `views` are their projections."""

@@ -2,11 +2,12 @@
 
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.statistics import batch_norms, use_batch_statistics
-from dtape_cli.methods.source import Source
+from dtape_cli.methods.source import Frozen
 from dtape_cli.progress import log
 
 
-class Bn(Source):
+class Bn(Frozen):
+    state = ()
     adapts = True
 
     def __init__(self, model: Classifier) -> None:

@@ -11,6 +11,7 @@ from dtape_cli.methods.ensembling import Ensemble
 
 
 class BnEnsemble(Bn):
+    state = ()
     projections = (Fast(),)
 
     def __init__(self, model: Classifier, conditional: bool = True, averaging: bool = True) -> None:

@@ -7,21 +7,25 @@ from torch import Tensor
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.methods.losses import cross_entropy
 from dtape_cli.methods.mean_teacher import MeanTeacher
+from dtape_cli.methods.ranges import Amount, Count, Share
 
 
 class Cotta(MeanTeacher):
+    state = ("model", "student", "optimiser")
+
     def __init__(
         self,
         model: Classifier,
-        lr: float = 1e-3,
-        momentum: float = 0.999,
-        augmentations: int = 32,
-        threshold: float = 0.92,
-        restore: float = 0.01,
+        lr: Amount = 1e-3,
+        momentum: Share = 0.999,
+        augmentations: Count = 32,
+        threshold: Share = 0.92,
+        restore: Share = 0.01,
     ) -> None:
         super().__init__(model, lr, momentum, augmentations, threshold, restore)
 
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
         (target,) = self.teach([x])
-        self.learn(cross_entropy(target, self.student(x)).mean())
+        if self.is_learning:
+            self.learn(cross_entropy(target, self.student(x)).mean())
         return target

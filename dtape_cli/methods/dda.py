@@ -9,7 +9,8 @@ from dtape_cli.diffusion.settings import Fast
 from dtape_cli.methods.base import Method
 
 
-class Dda(Method):
+class DdaEnsemble(Method):
+    state = ()
     projections = (Fast(),)
 
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:

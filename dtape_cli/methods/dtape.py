@@ -10,21 +10,23 @@ from dtape_cli.methods.augmentation import augment
 from dtape_cli.methods.ensembling import Ensemble
 from dtape_cli.methods.losses import cross_entropy
 from dtape_cli.methods.mean_teacher import MeanTeacher
+from dtape_cli.methods.ranges import Amount, Count, Share
 
 
 class Dtape(MeanTeacher):
+    state = ("model", "student", "optimiser")
     projections = (Fast(),)
 
     def __init__(
         self,
         model: Classifier,
-        lr: float = 1e-3,
-        momentum: float = 0.999,
+        lr: Amount = 1e-3,
+        momentum: Share = 0.999,
         conditional: bool = True,
         averaging: bool = True,
-        augmentations: int = 0,  # this and `restore` are in the authors' code, and not in the paper
-        threshold: float = 0.92,
-        restore: float = 0.0,
+        augmentations: Count = 0,  # this and `restore` are in the authors' code, and not in the paper
+        threshold: Share = 0.92,
+        restore: Share = 0.0,
     ) -> None:
         super().__init__(model, lr, momentum, augmentations, threshold, restore)
         self.ensemble = Ensemble(conditional, averaging)
@@ -34,6 +36,8 @@ class Dtape(MeanTeacher):
         of_original, of_projected = self.teach([x, projected])
         keep = self.ensemble.keeps_original(of_original, of_projected)
         target = self.ensemble(of_original, of_projected, keep)
+        if not self.is_learning:
+            return target
 
         def half_of_loss(original: Tensor, projection: Tensor) -> Tensor:
             logits = self.ensemble(self.student(original), self.student(projection), keep)

@@ -1,5 +1,6 @@
-"""From a --method name and options to a recipe that can build the method."""
+"""From a method's name and options to a recipe that can build the method."""
 
+import importlib
 import inspect
 import json
 import math
@@ -9,33 +10,32 @@ from typing import Any
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.copying import frozen_copy
 from dtape_cli.classifiers.statistics import batch_norms
+from dtape_cli.diffusion.reference import Reference
 from dtape_cli.errors import UserError, require_choice
-from dtape_cli.methods.adacontrast import AdaContrast
+from dtape_cli.method_names import METHODS
 from dtape_cli.methods.base import Method
-from dtape_cli.methods.bn import Bn
-from dtape_cli.methods.bn_ensemble import BnEnsemble
-from dtape_cli.methods.cotta import Cotta
-from dtape_cli.methods.dda import Dda
-from dtape_cli.methods.dtape import Dtape
-from dtape_cli.methods.plus.method import DtapePlus, PlusDirect
-from dtape_cli.methods.roid import Roid
-from dtape_cli.methods.source import Source
-from dtape_cli.methods.tent import Tent
+from dtape_cli.methods.ranges import Range
+from dtape_cli.methods.source import Frozen
 from dtape_cli.user_code import UserCode, is_file_spec, short_spec
 
-METHODS: dict[str, type[Method]] = {
-    "source": Source, "bn": Bn, "dda": Dda, "tent": Tent, "roid": Roid, "adacontrast": AdaContrast, "cotta": Cotta,
-    "bn-ensemble": BnEnsemble, "dtape": Dtape, "dtape-plus": DtapePlus, "plus-direct": PlusDirect,
-}  # fmt: skip
-SHARES = ("momentum", "trend_momentum", "threshold", "restore", "source_share")
-POSITIVE = ("temperature", "memory", "neighbours", "lopsided")
 # The published rates are for BatchNorm networks, which renormalise each batch. Others collapse at them.
 RATE_WITHOUT_BATCH_NORM = 0.01
 
 
+def built_in(name: str) -> type[Method]:
+    require_choice("method", name, METHODS)
+    module, _, kind = METHODS[name].partition(":")
+    found: type[Method] = getattr(importlib.import_module(f"dtape_cli.methods.{module}"), kind)
+    return found
+
+
+def _options(kind: type[Method]) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(kind.__init__).parameters
+    return {name: parameter for name, parameter in parameters.items() if parameter.default is not parameter.empty}
+
+
 def default_options(kind: type[Method]) -> dict[str, Any]:
-    parameters = inspect.signature(kind.__init__).parameters.values()
-    return {parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty}
+    return {name: parameter.default for name, parameter in _options(kind).items()}
 
 
 @dataclass(frozen=True)
@@ -51,15 +51,20 @@ class MethodChoice:
             options["lr"] = float(f"{options['lr'] * RATE_WITHOUT_BATCH_NORM:g}")
         return options | self.given
 
-    def build(self, model: Classifier) -> Method:
+    @property
+    def takes_reference(self) -> bool:
+        return "reference" in inspect.signature(self.kind.__init__).parameters.keys() - _options(self.kind)
+
+    def build(self, model: Classifier, reference: Reference | None = None) -> Method:
         if model.stray_layer and self.kind.adapts:
             raise UserError(
                 f"The classifier runs a {model.stray_layer} that is none of its submodules, so it cannot be adapted. "
                 "Make each layer an attribute, and use nn.ModuleList in place of a list."
             )
         # Nothing changes a source model, so it also runs where it cannot be copied.
-        own = model if self.kind is Source else frozen_copy(model)
-        return self.kind(own, **self.options_for(model))
+        own = model if self.kind is Frozen else frozen_copy(model)
+        domain = {"reference": reference} if self.takes_reference else {}
+        return self.kind(own, **domain, **self.options_for(model))
 
     def describe(self, model: Classifier) -> dict[str, Any]:
         options, defaults = self.options_for(model), default_options(self.kind)
@@ -73,15 +78,15 @@ class MethodChoice:
         }
 
 
-def _checked(key: str, value: Any, default: Any, is_built_in: bool) -> Any:
+def _checked(option: inspect.Parameter, value: Any) -> Any:
+    key, default = option.name, option.default
     if isinstance(default, float) and type(value) is int:
         value = float(value)
     if isinstance(default, bool | int | float | str) and type(value) is not type(default):
         raise UserError(f"The option {key} is {value!r}. Give a value like its default, {json.dumps(default)}.")
-    if is_built_in and type(value) in (int, float):
-        low, high = 1e-9 if key in POSITIVE else 0, 1 if key in SHARES else math.inf
-        if not (low <= value <= high and math.isfinite(value)):
-            raise UserError(f"The option {key} is {value}. Give a value from {low} to {high}.")
+    for bounds in getattr(option.annotation, "__metadata__", ()):
+        if isinstance(bounds, Range) and not (bounds.low <= value <= bounds.high and math.isfinite(value)):
+            raise UserError(f"The option {key} is {value}. Give a value from {bounds.low} to {bounds.high}.")
     return value
 
 
@@ -94,12 +99,11 @@ def choose_method(spec: str | type[Method], options: dict[str, Any] | None = Non
         name, kind = short_spec(spec), code.load()
         digest = code.digest()
     else:
-        require_choice("method", spec, METHODS)
-        name, kind, digest = spec, METHODS[spec], None
+        name, kind, digest = spec, built_in(spec), None
     if not (isinstance(kind, type) and issubclass(kind, Method)):
         raise UserError(f"{spec} is not a method. Make it a subclass of dtape_cli.methods.Method.")
-    defaults = default_options(kind)
+    known = _options(kind)
     for key in options or {}:
-        require_choice(f"option of the method {name}:", key, defaults)
-    given = {key: _checked(key, value, defaults[key], digest is None) for key, value in (options or {}).items()}
+        require_choice(f"option of the method {name}:", key, known)
+    given = {key: _checked(known[key], value) for key, value in (options or {}).items()}
     return MethodChoice(name, kind, given, digest)

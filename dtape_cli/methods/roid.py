@@ -11,6 +11,7 @@ from dtape_cli.classifiers.statistics import normalisation_parameters, use_batch
 from dtape_cli.methods.augmentation import augment
 from dtape_cli.methods.base import Method
 from dtape_cli.methods.losses import entropy, symmetric_cross_entropy
+from dtape_cli.methods.ranges import Amount, PositiveAmount, Share
 from dtape_cli.methods.updates import adam, follow, take_step
 
 
@@ -24,13 +25,15 @@ def soft_likelihood_ratio(logits: Tensor) -> Tensor:
 
 
 class Roid(Method):
+    state = ("model", "optimiser", "trend")
+
     def __init__(
         self,
         model: Classifier,
-        lr: float = 1e-3,
-        momentum: float = 0.99,  # of the weights, against the pull of the source
-        trend_momentum: float = 0.9,
-        temperature: float = 1 / 3,
+        lr: Amount = 1e-3,
+        momentum: Share = 0.99,  # of the weights, against the pull of the source
+        trend_momentum: Share = 0.9,
+        temperature: PositiveAmount = 1 / 3,
     ) -> None:
         super().__init__(model)
         use_batch_statistics(model)
@@ -39,16 +42,12 @@ class Roid(Method):
         self.trend = torch.full((model.classes,), 1 / model.classes, device=model.mean.device)
         self.momentum, self.trend_momentum, self.temperature = momentum, trend_momentum, temperature
 
-    def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
-        logits: Tensor = self.model(x)
-        probabilities = logits.detach().softmax(1)
-        prior = probabilities.mean(0)
-
-        # Learn most from images that are certain, and unlike what has lately been predicted.
+    def _learn(self, x: Tensor, logits: Tensor, probabilities: Tensor) -> None:
+        """Most from images that are certain, and unlike what has recently been predicted."""
         diversity = _to_unit_range(1 - F.cosine_similarity(self.trend[None], probabilities))
         weights = (diversity * _to_unit_range(-entropy(logits.detach())) / self.temperature).exp()
         kept = diversity >= diversity.mean()
-        self.trend = prior.lerp(self.trend, self.trend_momentum)
+        self.trend = probabilities.mean(0).lerp(self.trend, self.trend_momentum)
 
         losses = soft_likelihood_ratio(logits[kept])
         if len(losses) > 1:  # one image has no batch statistics
@@ -56,6 +55,12 @@ class Roid(Method):
         take_step(self.optimiser, (weights[kept] * losses).sum() / len(x))
         follow(normalisation_parameters(self.model), self.source, self.momentum)
 
+    def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
+        logits: Tensor = self.model(x)
+        probabilities = logits.detach().softmax(1)
+        if self.is_learning:
+            self._learn(x, logits, probabilities)
+        prior = probabilities.mean(0)
         smoothing = max(1 / len(x), 1 / len(prior)) / prior.max()
         corrected = (prior + smoothing) / (1 + smoothing * len(prior))
         return logits * corrected * len(prior)  # the last factor changes no prediction, and keeps confidences in scale

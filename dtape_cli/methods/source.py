@@ -7,7 +7,8 @@ from torch import Tensor
 from dtape_cli.methods.base import Method
 
 
-class Source(Method):
+class Frozen(Method):
+    state = ()
     adapts = False
 
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:

@@ -8,16 +8,20 @@ from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.statistics import normalisation_parameters, use_batch_statistics
 from dtape_cli.methods.base import Method
 from dtape_cli.methods.losses import entropy
+from dtape_cli.methods.ranges import Amount
 from dtape_cli.methods.updates import adam, take_step
 
 
 class Tent(Method):
-    def __init__(self, model: Classifier, lr: float = 1e-3) -> None:
+    state = ("model", "optimiser")
+
+    def __init__(self, model: Classifier, lr: Amount = 1e-3) -> None:
         super().__init__(model)
         use_batch_statistics(model)
         self.optimiser = adam(normalisation_parameters(model), lr)
 
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
         logits: Tensor = self.model(x)
-        take_step(self.optimiser, entropy(logits).mean())
+        if self.is_learning:
+            take_step(self.optimiser, entropy(logits).mean())
         return logits

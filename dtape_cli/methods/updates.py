@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dtape_cli.errors import UserError
+from dtape_cli.methods.draws import generator
 
 
 def adam(parameters: Iterable[Tensor], lr: float) -> torch.optim.Optimizer:
@@ -24,7 +25,7 @@ def take_step(optimiser: torch.optim.Optimizer, loss: Tensor) -> None:
 
 @torch.no_grad()
 def follow(follower: Iterable[Tensor], leader: Iterable[Tensor], momentum: float) -> None:
-    """follower ← momentum · follower + (1 - momentum) · leader"""
+    """The update of an exponential moving average (EMA): follower ← momentum · follower + (1 - momentum) · leader"""
     torch._foreach_lerp_(list(follower), list(leader), 1 - momentum)
 
 
@@ -33,7 +34,9 @@ def restore_at_random(model: nn.Module, source: nn.Module, probability: float) -
     """Return each scalar to its source value with this probability."""
     parameters = list(model.parameters())
     sizes = [parameter.numel() for parameter in parameters]
-    chosen = (torch.rand(sum(sizes), device=parameters[0].device) < probability).float().split(sizes)
+    device = parameters[0].device
+    draws = torch.rand(sum(sizes), device=device, generator=generator(device))
+    chosen = (draws < probability).float().split(sizes)
     # In each parameter's own layout, or the fused kernel would not take them.
     masks = [mask.as_strided(p.shape, p.stride()) for mask, p in zip(chosen, parameters, strict=True)]
     torch._foreach_lerp_(parameters, list(source.parameters()), masks)  # type: ignore[arg-type]

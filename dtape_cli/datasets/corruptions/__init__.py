@@ -27,15 +27,18 @@ _BY_NAME = {
 }  # fmt: skip
 
 
-def corrupt(pixels: Pixels, name: str, severity: int, seed: int = 0) -> Pixels:
-    """An image's draws do not depend on how many images follow it, so a longer set extends a shorter one."""
+def corrupt(pixels: Pixels, name: str, severity: int, seed: int = 0, first: int = 0) -> Pixels:
+    """An image's draws depend only on its row, so a longer set extends a shorter one.
+
+    `first` is the row of the first of these. For small images it is a multiple of CHUNK.
+    """
     level = Level(severity, is_large=pixels.shape[1] > LARGEST_SMALL)
     length = 1 if level.is_large else CHUNK
     corrupted = np.empty_like(pixels)
     for start in range(0, len(pixels), length):
         chunk = pixels[start : start + length]
         full = np.resize(chunk, (length, *chunk.shape[1:]))
-        rng = np.random.default_rng([seed, zlib.crc32(name.encode()), severity, start])
+        rng = np.random.default_rng([seed, zlib.crc32(name.encode()), severity, first + start])
         done = truncate(_BY_NAME[name](full / 255, level, rng))[: len(chunk)]
         corrupted[start : start + length] = digital.through_jpeg(done, SAVED_QUALITY) if level.is_large else done
     return corrupted

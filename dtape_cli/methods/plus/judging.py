@@ -116,9 +116,9 @@ def matches_base(clear: float, base: Tensor, views: int) -> bool:
     return clear >= {1: CLEARER, 2: AS_CLEAR}.get(views, NEARLY_AS_CLEAR) * clearance(base)
 
 
-def has_strayed(taught: Tensor, source: Tensor) -> bool:
+def has_strayed(learned: Tensor, source: Tensor) -> bool:
     """Whether learning has lost the classes. Both are logits for the same images, under the same statistics."""
-    return correlation(taught, source) < RELATED or not _is_as_diverse(taught, source, COLLAPSED)
+    return correlation(learned, source) < RELATED or not _is_as_diverse(learned, source, COLLAPSED)
 
 
 def beats_frozen(clear: float, logits: Tensor, frozen: Reading) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.copying import frozen_copy
 from dtape_cli.classifiers.statistics import batch_norms, source_share
+from dtape_cli.diffusion.reference import Reference
 from dtape_cli.diffusion.settings import PLUS_VIEWS, Sampler
 from dtape_cli.methods.base import Method
 from dtape_cli.methods.losses import cross_entropy, entropy
@@ -19,6 +20,7 @@ from dtape_cli.methods.plus.judging import Finding
 from dtape_cli.methods.plus.mirror import MirrorCheck
 from dtape_cli.methods.plus.norm import STORED, AdaptiveNorm, Mixture
 from dtape_cli.methods.plus.views import Views
+from dtape_cli.methods.ranges import Amount, PositiveAmount, Share
 from dtape_cli.methods.updates import adam, follow
 
 WINDOW = 32  # images that are judged together, where batches are smaller
@@ -35,17 +37,22 @@ class DtapePlus(Method):
     projections: ClassVar[Sequence[Sampler]] = PLUS_VIEWS
     prefers_bf16 = True
     guards_itself = True
-    version = 2
+    version = 3
+    state = (
+        "model", "student", "optimiser", "views", "mirror_check", "base_norm", "balanced_norm", "teacher_norms",
+        "student_norms", "window", "unjudged", "unlearned", "updates", "is_matching", "scale", "statistics", "weights",
+    )  # fmt: skip
 
     def __init__(
         self,
         model: Classifier,
-        lr: float = 0.015,  # in units of the median weight, which differs tenfold between classifiers
-        momentum: float = 0.99,
-        restore: float = 0.01,  # how far each step pulls the student back to the source
-        source_share: float = 0.6,
-        selectivity: float = 8.0,  # 0 weights all views alike
-        lopsided: float = 0.18,  # how narrow the classes may be before batch statistics must prove themselves
+        reference: Reference,
+        lr: Amount = 0.015,  # in units of the median weight, which differs tenfold between classifiers
+        momentum: Share = 0.99,
+        restore: Share = 0.01,  # how far each step pulls the student back to the source
+        source_share: Share = 0.6,
+        selectivity: Amount = 8.0,  # 0 weights all views alike
+        lopsided: PositiveAmount = 0.18,  # how narrow the classes may be before batch statistics must prove themselves
         equalised: bool = True,
         matching: bool = True,
         mirror: bool = True,
@@ -54,7 +61,8 @@ class DtapePlus(Method):
         super().__init__(model)
         self.frozen, self.student = frozen_copy(model), frozen_copy(model)
         self.frozen.use_bf16 = False  # so that staying frozen gives exactly what `source` gives
-        self.views = Views(len(self.projections), equalised, matching, shift).to(model.mean.device)
+        self.views = Views(reference, model.size, len(self.projections), equalised, matching, shift)
+        self.views.to(model.mean.device)
         self.base_norm, self.balanced_norm, self.spare_norm = (AdaptiveNorm(model) for _ in range(3))
         self.teacher_norms = nn.ModuleList(AdaptiveNorm(model) for _ in range(self.views.most))
         self.student_norms = nn.ModuleList(AdaptiveNorm(model) for _ in range(self.views.most))
@@ -62,6 +70,7 @@ class DtapePlus(Method):
         self.has_statistics = bool(batch_norms(model))
         weights = torch.cat([model.mean.new_zeros(1), *(parameter.flatten() for parameter in model.parameters())]).abs()
         self.learns = lr > 0 and model.has_gradients and bool(weights.any())
+        self.optimiser = None
         if self.learns:  # a pruned model's median is zero
             self.optimiser = adam(self.student.parameters(), lr * float(weights[weights > 0].median()))
         self.momentum, self.restore, self.mirror = momentum, restore, mirror
@@ -83,12 +92,13 @@ class DtapePlus(Method):
         else:
             logits = self._predict(x, views)
         self._count_parts(logits)
+        self.window = [part[-WINDOW:].clone() for part in self.window]
         return logits
 
     def _remember(self, batch: list[Tensor]) -> None:
         length = max(WINDOW, len(batch[0]))
         earlier = self.window or [part[:0] for part in batch]
-        self.window = [torch.cat(parts)[-length:].clone() for parts in zip(earlier, batch, strict=True)]
+        self.window = [torch.cat(parts)[-length:] for parts in zip(earlier, batch, strict=True)]
         self.unjudged += len(batch[0])
 
     def _judge(self, x: Tensor, projections: Sequence[Tensor]) -> Tensor:
@@ -115,7 +125,7 @@ class DtapePlus(Method):
         if not self.weights:
             return self._unless_frozen_is_better(base, clearance(base), frozen, finding)
 
-        is_learning = self.learns and (self.statistics == "batch" or not self.has_statistics)
+        is_learning = self.is_learning and self.learns and (self.statistics == "batch" or not self.has_statistics)
         with torch.set_grad_enabled(is_learning):
             second = {number: self._second_look(number, views[number], mixture) for number in self.weights}
         if self.is_guarded:
@@ -147,7 +157,7 @@ class DtapePlus(Method):
         return finding, STORED, restored.logits if finding is Finding.RESTORED else frozen.logits
 
     def _first_looks(self, plain: list[Tensor], mixture: Mixture) -> tuple[list[Tensor], Looks]:
-        """The views are matched to the spectrum of photographs, unless one shows that they are clearer without."""
+        """The views are matched to the spectrum of the domain, unless one shows that they are clearer without."""
         self.is_matching = self.statistics == "batch" and self.views.can_match(plain)
         views = self.views.match(plain, fit=True) if self.is_matching else plain
         looks = {number: self._first_look(number, view, mixture) for number, view in enumerate(views)}
@@ -159,11 +169,11 @@ class DtapePlus(Method):
                 return plain, {number: self._first_look(number, view, mixture) for number, view in enumerate(plain)}
         return views, looks
 
-    def _keeps_learning(self, taught: Tensor, x: Tensor, mixture: Mixture) -> bool:
+    def _keeps_learning(self, learned: Tensor, x: Tensor, mixture: Mixture) -> bool:
         """Learning changes the size of all margins, which is no evidence. If it has lost the classes, it is undone."""
         source = self.spare_norm(self.frozen, x, mixture)
-        if not judging.has_strayed(taught, source):
-            self.scale = max(clearance(taught), TINY) / max(clearance(source), TINY)
+        if not judging.has_strayed(learned, source):
+            self.scale = max(clearance(learned), TINY) / max(clearance(source), TINY)
             return True
         for network in (self.model, self.student):
             follow(network.parameters(), self.frozen.parameters(), 0.0)
@@ -226,12 +236,12 @@ class DtapePlus(Method):
         return self._combined(first, second)
 
     def _learn(self, target: Tensor, second: Looks) -> None:
-        is_taught = self.mirror_check.allows(target)
-        is_taught[: -self.unjudged] = False  # an earlier window had those
-        if not is_taught.any() or not all(logits.requires_grad for logits in second.values()):
+        is_usable = self.mirror_check.allows(target)
+        is_usable[: -self.unjudged] = False  # an earlier window had those
+        if not is_usable.any() or not all(logits.requires_grad for logits in second.values()):
             return
         for number, logits in second.items():
-            loss = (cross_entropy(SHARPENING * target, logits) * is_taught).sum()
+            loss = (cross_entropy(SHARPENING * target, logits) * is_usable).sum()
             norm = cast(AdaptiveNorm, self.student_norms[number])
             with norm.in_use(self.student):  # activation checkpointing runs the layers again
                 (loss / (len(second) * max(self.unjudged, IMAGES_A_STEP))).backward()
@@ -239,6 +249,7 @@ class DtapePlus(Method):
         if self.unlearned >= IMAGES_A_STEP:
             self.unlearned = 0
             self.updates += 1
+            assert self.optimiser is not None
             self.optimiser.step()
             self.optimiser.zero_grad()
             follow(self.student.parameters(), self.frozen.parameters(), 1 - self.restore)
@@ -270,6 +281,7 @@ class DtapePlus(Method):
 
 
 class PlusDirect(DtapePlus):
-    """dtape-plus without projection, for images that no diffusion model fits."""
+    """dtape-plus without projection, for when that costs too much."""
 
+    state = DtapePlus.state
     projections = ()

@@ -11,7 +11,7 @@ import torch
 from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 
-from dtape_cli.diffusion.rewrites import SubpixelUpsample
+from dtape_cli.diffusion.unet.rewrites import SubpixelUpsample
 
 HEADROOM = 1.25  # for activations beyond those seen in calibration
 # Without VNNI, pairs of products are summed in 16 bits, which full weights would overflow.

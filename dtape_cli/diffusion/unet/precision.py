@@ -15,12 +15,13 @@ from dtape_cli.datasets.base import Shift
 from dtape_cli.datasets.benchmark import EmbeddedSource
 from dtape_cli.datasets.names import CIFAR_SIZE, VALIDATION_CORRUPTIONS
 from dtape_cli.devices import has_fast_bf16, has_fast_int8, to_tensor
-from dtape_cli.diffusion import int8, samplers
-from dtape_cli.diffusion.checkpoint import DiffusionCheckpoint
-from dtape_cli.diffusion.denoiser import Denoiser, UNetCall, load_schedule, load_unet
+from dtape_cli.diffusion import samplers
 from dtape_cli.diffusion.lowpass import lowpass
 from dtape_cli.diffusion.noise import Noise
 from dtape_cli.diffusion.settings import Fast, Iterative, Sampler
+from dtape_cli.diffusion.unet import int8
+from dtape_cli.diffusion.unet.checkpoint import DiffusionCheckpoint
+from dtape_cli.diffusion.unet.denoiser import UNetCall, UNetDenoiser, load_schedule, load_unet
 from dtape_cli.digests import digest_of
 from dtape_cli.errors import UserError
 from dtape_cli.files import write_atomically
@@ -36,11 +37,9 @@ ENGINE_VERSION = 1
 
 
 def choose_precision(requested: str | None, device: torch.device, sampler: Sampler, images: int | None) -> str:
-    """`images` counts the whole stream, cached or not, so that a resumed or split job chooses alike. None: unknown."""
-    if sampler.passes == 0:
-        return "fp32"
+    """`images` counts the whole job, cached or not, so that a resumed or split one chooses alike. None: a stream."""
     if requested == "int8" and (sampler.needs_gradient or not has_fast_int8(device)):
-        raise UserError("--precision int8 needs a CPU with AVX2 and a sampler without gradients. Leave it out.")
+        raise UserError("`precision=int8` needs a CPU with AVX2 and a sampler without gradients. Leave it out.")
     if requested is not None:
         return requested
     if device.type != "cpu":
@@ -62,7 +61,7 @@ def _noise(x: Tensor) -> Noise:
     return Noise([bytes([row]) for row in range(len(x))], 0, x)
 
 
-def _project(model: Denoiser, x: Tensor, settings: Sampler) -> Tensor:
+def _project(model: UNetDenoiser, x: Tensor, settings: Sampler) -> Tensor:
     return samplers.FUNCTIONS[settings.name](model, x, _noise(x), settings)
 
 
@@ -70,7 +69,7 @@ def _psnr(one: Tensor, other: Tensor) -> float:
     return float(10 * (4 / (one - other).square().mean()).log10())
 
 
-def _gradients(model: Denoiser, x0: Tensor, sampler: Iterative) -> Tensor:
+def _gradients(model: UNetDenoiser, x0: Tensor, sampler: Iterative) -> Tensor:
     """At the noisiest step, where x̂₀ magnifies the network's error most."""
     sigma = samplers.schedule(model, sampler, x0.new_zeros(len(x0)))[0].sigma
     noisy = x0 + sigma * _noise(x0)(0)
@@ -78,7 +77,7 @@ def _gradients(model: Denoiser, x0: Tensor, sampler: Iterative) -> Tensor:
 
 
 @torch.no_grad()
-def suits(reduced: Denoiser, exact: Denoiser, sampler: Sampler, size: int) -> bool:
+def suits(reduced: UNetDenoiser, exact: UNetDenoiser, sampler: Sampler, size: int) -> bool:
     """Whether this sampler, too, gives in the reduced precision what it gives in fp32."""
     trial = _trial_images(first=20, each=1, size=size).to(exact.sigmas.device)
     if isinstance(sampler, Iterative):
@@ -93,12 +92,12 @@ def suits(reduced: Denoiser, exact: Denoiser, sampler: Sampler, size: int) -> bo
 @torch.no_grad()
 def prepare(
     checkpoint: DiffusionCheckpoint, device: torch.device, precision: str, engines: Path | None
-) -> dict[str, Denoiser]:
+) -> dict[str, UNetDenoiser]:
     """The denoiser in fp32; and in `precision`, unless `fast` strays in that."""
     exact, schedule = load_unet(checkpoint).to(device), load_schedule(checkpoint)
 
-    def denoiser(network: UNetCall) -> Denoiser:
-        return Denoiser(network, schedule, checkpoint.scheduler, device)
+    def denoiser(network: UNetCall) -> UNetDenoiser:
+        return UNetDenoiser(network, schedule, checkpoint.scheduler, device)
 
     prepared = {"fp32": denoiser(exact)}
     if precision == "fp32":
@@ -117,7 +116,7 @@ def prepare(
         rounded = {name: seen.bfloat16().float() for name, seen in ranges.items()}
         return rounded | {"expected": _project(denoiser(exact), trial, Fast()).contiguous().cpu()}
 
-    def reduce(measured: dict[str, Tensor]) -> tuple[Denoiser, float]:
+    def reduce(measured: dict[str, Tensor]) -> tuple[UNetDenoiser, float]:
         network = copy.deepcopy(exact)
         if precision == "int8":
             int8.quantise(network, measured, torch.bfloat16 if has_fast_bf16(device) else torch.float32)

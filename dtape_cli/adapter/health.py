@@ -51,6 +51,6 @@ class Health:
         if has_narrowed or (self.spread < 1.5 and self.agreement < 50):
             self.collapsed = True
             log.warning(
-                f"The predictions have collapsed: {self}. Unless the images are of so few classes, lower --lr or "
+                f"The predictions have collapsed: {self}. Unless the images are of so few classes, lower `lr` or "
                 "try another method."
             )

@@ -1,19 +1,14 @@
-"""Matching a stream's spectrum to that of ordinary photographs.
+"""Matching a stream's spectrum to that of its domain.
 
 One image shows only broad bands. Many together show each direction and colour, so a smear or a tint can be undone.
 """
 
 from functools import cache
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dtape_cli.datasets.base import Shift
-from dtape_cli.datasets.benchmark import EmbeddedSource
-from dtape_cli.datasets.names import CIFAR_SIZE
-from dtape_cli.devices import to_tensor
 from dtape_cli.diffusion.equalising import MOST_GAIN, dct_matrix, stretch
 
 COLOUR_AXES = ((1.0, 1.0, 1.0), (1.0, 0.0, -1.0), (1.0, -2.0, 1.0))  # brightness first
@@ -23,7 +18,8 @@ MOST_CUT, MOST_COLOUR_GAIN = 2.5, 0.5  # in log amplitude; faint colour is mostl
 
 @cache
 def _colour_axes(device: torch.device) -> Tensor:
-    return F.normalize(torch.tensor(COLOUR_AXES, device=device), dim=1)
+    with torch.inference_mode(False):
+        return F.normalize(torch.tensor(COLOUR_AXES, device=device), dim=1)
 
 
 def spectrum(x: Tensor) -> Tensor:
@@ -37,19 +33,13 @@ def mean_levels(spectra: Tensor) -> Tensor:
     return (spectra.square() + LEAST_POWER).log().mean(0) / 2
 
 
-@cache
-def _typical_levels(device: torch.device) -> Tensor:
-    sample = EmbeddedSource()
-    return mean_levels(spectrum(to_tensor(sample.read(Shift(), np.arange(sample.count), CIFAR_SIZE), device)))
-
-
-def matched(spectra: Tensor, levels: Tensor) -> Tensor:
+def matched(spectra: Tensor, levels: Tensor, typical: Tensor) -> Tensor:
     """The images of a stream that has these levels, moved to the typical ones."""
-    shortfall = _typical_levels(spectra.device) - levels
+    shortfall = typical - levels
     shortfall[:, 0, 0] = 0  # the mean colour is no detail, so it must not sway its neighbours
     log_gains = F.avg_pool2d(shortfall, 3, 1, 1, count_include_pad=False).clamp(-MOST_CUT, MOST_GAIN)
     log_gains[1:].clamp_(max=MOST_COLOUR_GAIN)
     log_gains[:, 0, 0] = 0  # nor they it
-    dct = dct_matrix(CIFAR_SIZE, spectra.device)
+    dct = dct_matrix(spectra.shape[-1], spectra.device)
     along_axes = dct.T @ (spectra * log_gains.exp()) @ dct
     return stretch(torch.einsum("ac,nahw->nchw", _colour_axes(spectra.device), along_axes))

@@ -2,11 +2,12 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from dtape_cli.datasets.stamps import file_stamp
 from dtape_cli.digests import digest_of, file_digest
 from dtape_cli.errors import UserError, first_line
 from dtape_cli.progress import log
@@ -20,7 +21,10 @@ WEIGHT_FILES = (  # the first that exists is used; an index names the shards of 
 )
 PREDICTION_TYPES = ("epsilon", "v_prediction", "sample")
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-SUPPORTED = "Give --diffusion an unconditional pixel-space diffusers model (a UNet2DModel and its DDPM schedule)."
+SUPPORTED = (
+    "Give `diffusion` a folder from `dtape train`, or an unconditional pixel-space diffusers model (a UNet2DModel and "
+    "its DDPM schedule)."
+)
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -30,11 +34,12 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged ({first_line(error)}). Download or save the model again.") from error
 
 
-@dataclass
+@dataclass(unsafe_hash=True)
 class DiffusionCheckpoint:
     weights: Path
-    unet: dict[str, Any]
-    scheduler: dict[str, Any]
+    stamp: bytes  # so that a model that was saved again is another
+    unet: dict[str, Any] = field(hash=False)
+    scheduler: dict[str, Any] = field(hash=False)
 
     @property
     def size(self) -> int:
@@ -72,7 +77,7 @@ def _in_folder(folder: Path) -> DiffusionCheckpoint | None:
         raise UserError(f"{folder} is a latent, conditional or continuous-time model. {SUPPORTED}")
     if scheduler.get("prediction_type", "epsilon") not in PREDICTION_TYPES:
         raise UserError(f"{folder} has the unknown prediction_type '{scheduler['prediction_type']}'. {SUPPORTED}")
-    return DiffusionCheckpoint(weights[0], unet, scheduler)
+    return DiffusionCheckpoint(weights[0], file_stamp(weights[0]), unet, scheduler)
 
 
 def find_checkpoint(name: str) -> DiffusionCheckpoint | None:
@@ -101,7 +106,7 @@ def obtain_checkpoint(name: str) -> DiffusionCheckpoint:
     from huggingface_hub import snapshot_download
 
     log.info(f"Downloading {name} from huggingface.co.")
-    mend = "Check the name and the network, or give --diffusion a local folder."
+    mend = "Check the name and the network, or give `diffusion` a local folder."
     for weights in WEIGHT_FILES:
         try:
             files = weights.replace(".safetensors.index.json", "*.safetensors*")

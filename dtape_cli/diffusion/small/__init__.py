@@ -1,0 +1,1 @@
+"""dtape's own small diffusion model, which `dtape train` makes."""

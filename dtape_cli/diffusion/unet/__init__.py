@@ -1,0 +1,1 @@
+"""The diffusers back end: schedules, rewrites, reduced precision and compilation."""
