@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from benchmarks import commands, compute
+from benchmarks import commands, compute, photos
 from benchmarks.timing import print_header
 from dtape_cli.allocator import keep_freed_memory
 from dtape_cli.assets import EMBEDDED
@@ -20,6 +20,9 @@ GROUPS = {
         commands.commands,
         commands.adistance,
         commands.memory,
+        photos.photo_memory,
+        photos.first_batch,
+        photos.corrupting,
     )
 }
 

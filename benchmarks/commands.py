@@ -38,6 +38,11 @@ def dtape(*arguments, through=()):
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
+def peak_megabytes(*arguments):
+    peak = dtape(*arguments, through=(sys.executable, "-c", PEAK_OF_CHILD)).split()[-1]
+    return int(peak) / (1e6 if sys.platform == "darwin" else 1e3)
+
+
 def small_classifier():
     return nn.Sequential(nn.Conv2d(3, 8, 4, 4), nn.BatchNorm2d(8), nn.Flatten(), nn.Linear(512, 10))
 
@@ -113,8 +118,7 @@ def memory(options):
             peaks = []
             for names in (CORRUPTIONS[:1], CORRUPTIONS[1:11]):
                 segments = [word for name in names for word in ("--corruption", name)]
-                peak = dtape(verb, *place, *job, *segments, through=(sys.executable, "-c", PEAK_OF_CHILD)).split()[-1]
-                peaks.append(int(peak) / (1e6 if sys.platform == "darwin" else 1e3))
+                peaks.append(peak_megabytes(verb, *place, *job, *segments))
             work = f"Peak memory of `{verb}`, 10 segments against 1"
             print_row(
                 work, peaks[1], "MB", peaks[0], peaks[1] / peaks[0], "a cost; 10,000 images a segment, tiny networks"

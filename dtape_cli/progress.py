@@ -39,11 +39,11 @@ class Progress:
         self._bar.set_postfix_str(status, refresh=False)
         self._bar.update(count)
         now = time.monotonic()
-        if (
-            not self._animated
-            and now - self._last_line > SECONDS_BETWEEN_LINES
-            and self._done_at_start < self.done < self.total
-        ):
-            self._last_line = now
+        if self._animated or now - self._last_line < SECONDS_BETWEEN_LINES or self.done >= self.total:
+            return
+        self._last_line = now
+        line = f"{self.label}: {self.done:,} of {self.total:,}"
+        if self.done > self._done_at_start:
             left = (self.total - self.done) * (now - self._started) / (self.done - self._done_at_start)
-            log.info(f"{self.label}: {self.done:,} of {self.total:,}, about {describe_duration(left)} left. {status}")
+            line += f", about {describe_duration(left)} left"
+        log.info(f"{line}. {status}")

@@ -1,8 +1,10 @@
 """Write the images on which dtape's defaults were chosen, one .npz for each shift.
 
     python scripts/make_tuning_stream.py CIFAR10_TEST.npz FOLDER
+    python scripts/make_tuning_stream.py PHOTOS.npz FOLDER --first 0 --count 128
 
-They are test images 5000 and up: clean, under the four validation corruptions, and under five further shifts.
+They are CIFAR-10's test images 5000 and up, or photographs of 224 pixels: clean, under the four validation corruptions,
+and under five further shifts.
 """
 
 import argparse
@@ -12,23 +14,24 @@ import numpy as np
 from scipy import ndimage
 
 from dtape_cli.datasets.corruptions import corrupt
+from dtape_cli.datasets.corruptions.levels import LARGEST_SMALL
 from dtape_cli.datasets.depth import to_uint8
 from dtape_cli.datasets.names import VALIDATION_CORRUPTIONS
 from dtape_cli.datasets.pixels import LUMA, Pixels
 
-FIRST = 5000
-
 
 def shifted(clean: Pixels) -> dict[str, Pixels]:
     rng, x, count = np.random.default_rng(1), clean / 255, len(clean)
-    light = ndimage.gaussian_filter(rng.normal(size=(count, 32, 32, 1)), (0, 5, 5, 0))
+    side = clean.shape[1]
+    slip, noise = (4, 0.25) if side > LARGEST_SMALL else (1, 0.08)
+    light = ndimage.gaussian_filter(rng.normal(size=(count, side, side, 1)), 5 * side / 32, axes=(1, 2))
     light = (light - light.min((1, 2, 3), keepdims=True)) / np.ptp(light, axis=(1, 2, 3), keepdims=True)
-    columns = np.clip(np.arange(32) + rng.integers(-1, 2, (count, 32, 1)), 0, 31)
+    columns = np.clip(np.arange(side) + rng.integers(-slip, slip + 1, (count, side, 1)), 0, side - 1)
     validation = {name: corrupt(clean, name, 5) for name in VALIDATION_CORRUPTIONS}
     return validation | {
         "faded": to_uint8(0.55 + 0.25 * (x - 0.5), 1),
         "slipped_lines": np.take_along_axis(clean, columns[..., None], axis=2),
-        "grey_noise": to_uint8((x @ LUMA)[..., None] + rng.normal(0, 0.08, light.shape), 1).repeat(3, 3),
+        "grey_noise": to_uint8((x @ LUMA)[..., None] + rng.normal(0, noise, light.shape), 1).repeat(3, 3),
         "glare": to_uint8((x + light) / 2, 1),
         "compressed_speckle": corrupt(validation["speckle_noise"], "jpeg_compression", 1),
         "clean": clean,
@@ -39,11 +42,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("test", type=Path)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--first", type=int, default=5000)
     parser.add_argument("--count", type=int, default=1000)
     args = parser.parse_args()
 
     with np.load(args.test) as test:
-        clean, labels = (test[name][FIRST : FIRST + args.count] for name in ("images", "labels"))
+        clean, labels = (test[name][args.first : args.first + args.count] for name in ("images", "labels"))
     args.folder.mkdir(parents=True, exist_ok=True)
     for number, (name, images) in enumerate(shifted(clean).items()):
         np.savez(args.folder / f"{number}-{name}.npz", images=images, labels=labels)

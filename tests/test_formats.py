@@ -1,4 +1,4 @@
-"""What version 1 stored opens in every later release. Never rewrite these fixtures; add a folder for a new version."""
+"""What earlier releases stored opens in every later release. Never rewrite these fixtures; add a folder for a new version."""
 
 import json
 import shutil
@@ -6,10 +6,11 @@ import shutil
 import h5py
 import pytest
 import torch
-from helpers import ROOT, Command
+from helpers import ROOT, Command, read_csv
 from safetensors.torch import load_file, save_file
+from test_train import as_tensor, make_quick, stripes
 
-from dtape_cli.api import Adapter
+from dtape_cli.api import Adapter, project
 from dtape_cli.checkpoints import Format
 from dtape_cli.classifiers.loading import load_classifier
 
@@ -55,6 +56,35 @@ def test_saved_model(old, model):
 def test_manifest(old):
     (segment,) = old.json("adapt", "--data", old.workdir / "corrupted", "--method", "source")["segments"]
     assert (segment["corruption"], segment["severity"], segment["count"]) == ("fog", 3, 4)
+
+
+@pytest.fixture
+def second(tmp_path):
+    """Checkpoints of version 2, and the formats that came with them."""
+    return Command(shutil.copytree(ROOT / "tests/fixtures/v2", tmp_path / "v2"))
+
+
+def test_checkpoint_of_version_2_and_continued_records(second, model):
+    assert [row["method"] for row in second.json("report")["tables"][0]["rows"]] == ["tent", "tent, continued"]
+    assert "Resuming after batch 1" in second(*INTERRUPTED, *model).stderr
+
+
+def test_state(second, model, tmp_path):
+    state = second.workdir / "tent.state"
+    assert "after 2 steps" in second(*INTERRUPTED, *model, "--state", state, "--predictions", tmp_path / "p.csv").stderr
+    assert [row["confidence"] for row in read_csv(tmp_path / "p.csv")] == ["0.1612", "0.1749", "0.1786", "0.1769"]
+    Format("state", 2).write(state, {})
+    assert "format version 2" in second.error(*INTERRUPTED, *model, "--state", state)
+
+
+def test_small_model_and_its_training(second, monkeypatch):
+    folder = second.workdir
+    projected = project(as_tensor(stripes(1, seed=1)), diffusion=folder / "diffusion", precision="fp32")
+    assert projected[0, 0, 10, :4].tolist() == pytest.approx([0.3333, 0.1451, 0.2392, 0.7451], abs=0.005)
+    make_quick(monkeypatch, widths=[4, 4])
+    assert (
+        "Resuming after step 2" in second("train", folder / "stripes.npy", folder / "training", "--minutes", 0.1).stderr
+    )
 
 
 def test_newer_versions_are_refused_and_left_alone(old, model, monkeypatch):

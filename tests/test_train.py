@@ -34,7 +34,7 @@ def psnr(one, other):
     return float(-10 * (one - other).square().mean().log10())
 
 
-def make_quick(monkeypatch):
+def make_quick(monkeypatch, widths=(24, 24, 24)):
     """A narrow network, and a clock by which a step takes a second on any machine."""
     clock, step = [0.0], trainer.Trainer.step
 
@@ -46,7 +46,7 @@ def make_quick(monkeypatch):
     monkeypatch.setattr(training, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     monkeypatch.setitem(trainer.PATCHES_A_STEP, "cpu", 1600)
     for module in (trainer, training):
-        monkeypatch.setattr(module, "WIDTHS", [24, 24, 24])
+        monkeypatch.setattr(module, "WIDTHS", list(widths))
 
 
 @pytest.fixture(scope="module")

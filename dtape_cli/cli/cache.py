@@ -13,16 +13,14 @@ from typer import Argument, Option
 from dtape_cli.cli import output
 from dtape_cli.cli.options import (
     Common,
-    Crop,
     DataOptions,
     Force,
-    Interpolation,
+    FramingOptions,
     Json,
     ModelOptions,
     ProjectionOptions,
     SamplerOptions,
     Setting,
-    Size,
     Workdir,
     Yes,
 )
@@ -74,14 +72,12 @@ def verify(workdir: Workdir = None, json: Json = False) -> None:
 def export(
     dest: Annotated[Path, Argument(help="The folder to write.")],
     images: DataOptions,
+    framing: FramingOptions,
     sampling: SamplerOptions,
     projection: ProjectionOptions,
     common: Common,
     kind: Annotated[str, Option("--format", metavar="NAME", help="png, or cifar-c for that layout.")] = "png",
     setting: Setting = "sudden",
-    size: Size = None,
-    crop: Crop = None,
-    interpolation: Interpolation = None,
     force: Force = False,
 ) -> None:
     """Write the projections of some data out as files. Costly ones must be in the cache.
@@ -97,11 +93,11 @@ def export(
 
     require_choice("format", kind, ("png", "cifar-c"))
     images.no_labels |= kind == "png"
-    job = Job(common, images, ModelOptions(size=size, crop=crop, interpolation=interpolation), projection, sampling)
+    job = Job(common, images, ModelOptions(**vars(framing)), projection, sampling)
     job.require_outside_inputs(dest)
     require_apart(dest, Path(job.source.name))
     sampler = job.default_samplers(setting)[0]
-    dataset, shifts = job.dataset(job.projection_size([sampler])), list(dict.fromkeys(job.shifts(setting)))
+    dataset, shifts = job.projected_dataset([sampler]), list(dict.fromkeys(job.shifts(setting)))
     projections = job.projections(dataset.size)
     job.announce([sampler], dataset.size)
     if projections.is_stored(sampler):

@@ -220,8 +220,12 @@ class Job:
             return size
         own = self.source.own_size() if self.source.corruptions or is_named else None
         if is_named and not own:
-            raise UserError(f"{self.projection.diffusion} projects any size. Give the classifier's as --size.")
+            raise UserError(f"{self.projection.diffusion} projects any size. Give --model, or its --size.")
         return own or CIFAR_SIZE
+
+    def projected_dataset(self, samplers: Sequence[Sampler]) -> Dataset:
+        """Prepared as for the classifier, if one was named. Loading it takes time, so a default one is not."""
+        return self.classified_dataset if self._given_model else self.dataset(self.projection_size(samplers))
 
     def announce(
         self, samplers: Sequence[Sampler], size: int, classifier: "LoadedClassifier | None" = None, **more: object

@@ -82,7 +82,9 @@ class DataOptions:
 
 
 @dataclass
-class ModelOptions:
+class FramingOptions:
+    """What settles the pixels that a classifier gets."""
+
     model: Annotated[
         str | None,
         Option(metavar="SPEC", help="FILE.py:FACTORY, timm:NAME, torchvision:NAME, robustbench:NAME or embedded."),
@@ -91,6 +93,10 @@ class ModelOptions:
     size: Size = None
     crop: Crop = None
     interpolation: Interpolation = None
+
+
+@dataclass
+class ModelOptions(FramingOptions):
     mean: Annotated[str | None, Option(metavar="R,G,B", help="Subtracted from images in [0, 1].")] = None
     std: Annotated[str | None, Option(metavar="R,G,B", help="Then divided by.")] = None
     class_subset: Annotated[

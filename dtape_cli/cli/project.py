@@ -9,15 +9,13 @@ from typer import Option
 
 from dtape_cli.cli.options import (
     Common,
-    Crop,
     DataOptions,
-    Interpolation,
+    FramingOptions,
     MethodName,
     ModelOptions,
     ProjectionOptions,
     SamplerOptions,
     Setting,
-    Size,
 )
 from dtape_cli.cli.output import show
 from dtape_cli.errors import UserError
@@ -50,14 +48,12 @@ def _totals_over_ranks(own: dict[str, Any], rank: "Part") -> dict[str, Any] | No
 
 def project(
     images: DataOptions,
+    framing: FramingOptions,
     sampling: SamplerOptions,
     projection: ProjectionOptions,
     common: Common,
     setting: Setting = "sudden",
     method: MethodName = None,
-    size: Size = None,
-    crop: Crop = None,
-    interpolation: Interpolation = None,
     shard: Annotated[str, Option(metavar="I/N", help="Only share I (from 0) of N, for job arrays.")] = "0/1",
     verify: Annotated[bool, Option("--verify", help="Check cached shards too, and recompute damaged ones.")] = False,
     batch_size: Annotated[
@@ -69,13 +65,14 @@ def project(
     \b
     dtape project --corruption gaussian_noise
     dtape project --data CIFAR-10-C --setting gradual --sampler paper
+    dtape project --data photos/ --model timm:resnet50 --diffusion my-ddpm-224/
     torchrun --nproc-per-node 8 -m dtape_cli project --data CIFAR-10-C
     """
     from dtape_cli.cache.planning import Part, Plan
     from dtape_cli.cli.job import Job
 
     images.no_labels = True
-    job = Job(common, images, ModelOptions(size=size, crop=crop, interpolation=interpolation), projection, sampling)
+    job = Job(common, images, ModelOptions(**vars(framing)), projection, sampling)
     shifts = job.complete_shifts(setting)
     is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
     rank = Part(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if is_torchrun else Part()
@@ -83,7 +80,7 @@ def project(
     job.common.yes |= rank.of > 1
     is_named = method or "method" in job.defaults
     samplers = job.samplers(job.method(method).kind.projections) if is_named else job.default_samplers(setting)
-    dataset = job.dataset(job.projection_size(samplers))
+    dataset = job.projected_dataset(samplers)
     job.announce(samplers, dataset.size)
     projections = job.projections(dataset.size)
     projections.require_size(samplers, dataset.size)

@@ -16,5 +16,9 @@ class Denoiser(ABC):
     def __call__(self, x: Tensor, sigma: Tensor) -> Tensor:
         """Estimate x₀ from x = x₀ + sigma · noise. Images are fp32 in [-1, 1], and each has its own sigma."""
 
+    def zoom(self, side: int) -> int:
+        """What the one-pass samplers multiply the low-pass factor by, for images of this side."""
+        return 1
+
     def timestep_for(self, sigma: Tensor) -> Tensor:
         return (self.sigmas - sigma.view(-1, 1)).abs().argmin(1)

@@ -79,7 +79,8 @@ class Loop:
         reading = prefetched(self.reader.read, self.reader.chunks((outcome.block, outcome.batch)))
         try:
             with projections, Progress("Adapting", outcome.predictions.numel(), done) as progress, reading as chunks:
-                projections.on_projected = lambda: progress.advance(0, f"{projections.projected:,} projected")
+                if any(map(projections.is_stored, self.adapter.recipe.samplers)):
+                    projections.on_projected = lambda: progress.advance(0, f"{projections.projected:,} projected")
                 for chunk, (pixels, keys) in chunks:
                     self._play(chunk, pixels, keys, progress)
         except (KeyboardInterrupt, UserError):
@@ -92,14 +93,20 @@ class Loop:
 
     def _play(self, chunk: list[Batch], pixels: Pixels, keys: Keys, progress: Progress) -> None:
         adapter, recipe = self.adapter, self.adapter.recipe
-        inputs = [pixels, *(recipe.projections.of(sampler, pixels, keys) for sampler in recipe.samplers)]
+        projections = recipe.projections
+        stored = {one: projections.of(one, pixels, keys) for one in recipe.samplers if projections.is_stored(one)}
         start = 0
         for batch in chunk:
             rows = slice(start, start + len(batch.places))
             start = rows.stop
+            # The others are made a batch at a time, so that they round alike wherever a run resumes.
+            views = [
+                stored[one][rows] if one in stored else projections.of(one, pixels[rows], keys[rows])
+                for one in recipe.samplers
+            ]
             with deferred_interrupts():
                 self._has_unsaved_steps = False  # a step that is cut short leaves nothing worth saving
-                self._step(batch, [part[rows] for part in inputs], keys[rows])
+                self._step(batch, [pixels[rows], *views], keys[rows])
                 self._has_unsaved_steps = True
             progress.advance(len(batch.places), str(adapter.health) if adapter.method.adapts else "")
             if time.monotonic() - self._saved_at >= save_interval():
@@ -137,6 +144,7 @@ class Loop:
         if not unstorable(self.adapter.method):
             content = {"learner": self.adapter.state(), "outcome": vars(self.outcome), "origin": self.origin}
             with deferred_interrupts():
+                self.adapter.recipe.projections.flush()
                 self.reader.dataset.save_keys()
                 CHECKPOINT.write(self.checkpoint, content)
             self._saved_at = time.monotonic()

@@ -7,6 +7,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from dtape_cli.datasets.names import CIFAR_SIZE
 from dtape_cli.devices import has_fast_bf16
 from dtape_cli.diffusion.backend import PIXELS_A_BATCH, Backend
 from dtape_cli.diffusion.denoiser import Denoiser
@@ -59,6 +60,10 @@ class SmallDenoiser(Denoiser):
         alphas_bar = (1 - torch.linspace(1e-4, 0.02, 1000)).cumprod(0)
         sigmas = ((1 - alphas_bar) / alphas_bar).sqrt()
         self.sigmas = sigmas[sigmas <= model.config.most_sigma].to(device)
+
+    def zoom(self, side: int) -> int:
+        """The paper's filter keeps an image's layout. Unscaled, it would put a large image's noise back."""
+        return max(1, side // CIFAR_SIZE)
 
     def __call__(self, x: Tensor, sigma: Tensor) -> Tensor:
         sigma = sigma.clamp(self.sigmas[0], self.sigmas[-1])
