@@ -1,4 +1,4 @@
-"""What earlier releases stored opens in every later release. Never rewrite these fixtures; add a folder for a new version."""
+"""What a release stored opens in every later one. Never rewrite these fixtures; add a folder for a new version."""
 
 import json
 import shutil
