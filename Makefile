@@ -21,5 +21,5 @@ $(VENV)/installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/installed-for-tests: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev,robustbench]'
+	$(BIN)/python -m pip install --quiet --editable '.[dev,hf,robustbench]'
 	touch $@ $(VENV)/installed

@@ -83,6 +83,23 @@ def require_empty_folder(folder: Path, force: bool) -> None:
         raise UserError(f"{folder} is not empty. Choose another folder, or add `force` to write over it.")
 
 
+@contextmanager
+def staged_folder(folder: Path, force: bool) -> Iterator[Path]:
+    """Fill a folder under a hidden name, then move its content in. With `force`, write into the folder itself."""
+    if force:
+        yield folder
+        return
+    folder = folder.resolve()
+    staging = folder.with_name(f".{folder.name}.writing")
+    if staging.exists():
+        shutil.rmtree(staging)
+    yield staging
+    require_empty_folder(folder, force)
+    for entry in staging.iterdir():
+        entry.rename(folder / entry.name)
+    staging.rmdir()
+
+
 def require_outside(path: Path, inputs: Iterable[Path], mend: str = "Choose a place outside it.") -> None:
     """dtape writes nothing over what it reads, nor inside it."""
     places = [place for place in (path.resolve(), *path.resolve().parents) if place.exists()]

@@ -115,6 +115,8 @@ class Workspace:
             raise UserError(f"In {self.config}, a backslash in '{key}' was read as an escape. {WINDOWS_MEND}")
         if os.name != "nt" and "\\" in value:
             value = PureWindowsPath(value).as_posix()
+        if key == "model" and value.startswith("hf:") and (self.root / value[3:]).is_dir():
+            return f"hf:{self.root / value[3:]}"
         path = self.root / Path(value).expanduser()
         if KEYS[key] is Path:
             return path

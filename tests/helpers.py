@@ -137,8 +137,8 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
-def python_blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+def python_blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
 def flip_bit(path, position, bit=0):

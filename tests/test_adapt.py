@@ -211,7 +211,7 @@ def test_the_documented_method_runs_and_learns(dtape, noisy, tmp_path):
         (("--method", "tent", "--method", "bn"), "--method is given more than once"),
         (("--lr", 0.1, "--option", "lr=0.2"), "lr is given twice"),
         (("--method", "tent", "--sampler", "paper"), "uses no projections"),
-        (("--method", "tent", "--gallery"), "has no gallery"),
+        (("--method", "tent", "--gallery"), "Leave out --gallery"),
         (("--method", "dtape-plus", "--level", 0.2), "Add --sampler"),
         (("--setting", "mixed", "--no-shuffle"), "Leave out --no-shuffle"),
         (("--interpolation", "cubic"), "Did you mean 'bicubic'"),

@@ -28,6 +28,7 @@ from dtape_cli.errors import UserError, explained
 from dtape_cli.methods import draws
 from dtape_cli.methods.base import Method
 from dtape_cli.methods.registry import choose_method
+from dtape_cli.methods.source import Frozen
 from dtape_cli.methods.state import State, copied, get_state, set_state, unstorable
 
 PROBED = 32  # images of each batch that the frozen model also sees
@@ -103,6 +104,7 @@ class Adapter:
         """Forget all that was learned."""
         with self._lock:
             self.steps, self._segments = 0, 0
+            self._frozen: list[int] = []
             self.batch_size = self.recipe.batch_size
             self.health = Health(self.recipe.source.classes)
             with self._seeded():
@@ -133,10 +135,13 @@ class Adapter:
         with self._transaction(commit=learn):
             self.steps += 1
             self.batch_size = self.batch_size or len(x)
-            self.method.is_learning = learn
+            self.method.is_learning, self.method.frozen_logits = learn, None
             logits = self._checked(self._run_method(x, views), len(x))
+            known = logits if type(self.method) is Frozen else self.method.frozen_logits
+            self._frozen = [] if known is None else known[-len(x) :].argmax(1).tolist()
             if learn and self.method.adapts:
-                self._watch(x, logits)
+                probed = max(PROBED, ENOUGH_IMAGES - len(self.health.adapted))
+                self.health.observe(logits[:probed].argmax(1).tolist(), self.frozen_predictions(x[:probed]))
         return logits
 
     @contextmanager
@@ -182,11 +187,12 @@ class Adapter:
             )
         return logits.detach()
 
-    def _watch(self, x: Tensor, logits: Tensor) -> None:
-        probed = max(PROBED, ENOUGH_IMAGES - len(self.health.adapted))
-        with self._seeded():
-            frozen = self.recipe.source(x[:probed])
-        self.health.observe(logits[:probed].argmax(1).tolist(), frozen.argmax(1).tolist())
+    def frozen_predictions(self, x: Tensor) -> list[int]:
+        """For the last step's images, or the first of them. None is computed twice."""
+        if len(self._frozen) < len(x):
+            with self._seeded():
+                self._frozen += self.recipe.classifier(x[len(self._frozen) :]).argmax(1).tolist()
+        return self._frozen[: len(x)]
 
     def require_storable(self, purpose: str) -> None:
         if names := unstorable(self.method):

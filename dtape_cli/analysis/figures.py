@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from dtape_cli.analysis.formats import short_name
 from dtape_cli.analysis.tables import Row, Table
-from dtape_cli.experiment.gallery import Gallery
+from dtape_cli.datasets.pixels import Pixels
 from dtape_cli.text import printable
 
 MOST_POINTS = 150
@@ -86,14 +86,20 @@ def distance_chart(table: Table) -> bytes:
 
 
 @mpl.rc_context(STYLE)
-def gallery_picture(gallery: Gallery, title: str) -> bytes:
-    rows = {name: images for name, images in gallery.items() if name != "captions"}
-    captions = [short_name(str(caption)) for caption in gallery["captions"]]
-    figure = Figure(figsize=(1.1 * len(captions), 1.1 * len(rows) + 0.6), dpi=130)
-    axes, side = figure.subplots(), gallery["projected"].shape[1]
-    axes.imshow(np.vstack([np.hstack(list(images)) for images in rows.values()]), interpolation="nearest")
-    axes.set_xticks((np.arange(len(captions)) + 0.5) * side, captions)
-    axes.set_yticks((np.arange(len(rows)) + 0.5) * side, list(rows))
-    axes.set(title=title, frame_on=False)
-    axes.tick_params(length=0)
+def views_picture(views: dict[str, Pixels], headings: list[str], answers: dict[str, list[tuple[str, bool]]]) -> bytes:
+    """A column for each picture: its views, and under them each model's answer and whether that is right."""
+    figure = Figure(figsize=(0.95 * len(headings) + 1, 0.95 * len(views) + 1), dpi=130)
+    axes, side = figure.subplots(), next(iter(views.values())).shape[1]
+    axes.imshow(np.vstack([np.hstack(list(images)) for images in views.values()]), interpolation="nearest")
+    centres = (np.arange(len(headings)) + 0.5) * side
+    axes.set_xticks(centres, headings)
+    axes.set_yticks((np.arange(len(views)) + 0.5) * side, list(views))
+    axes.set(frame_on=False)
+    axes.tick_params(length=0, labeltop=True, labelbottom=False)
+    for line, (model, guesses) in enumerate(answers.items()):
+        height = side * (len(views) + 0.22 + 0.24 * line)
+        axes.text(-0.08 * side, height, model, ha="right")
+        for centre, (name, is_right) in zip(centres, guesses, strict=True):
+            mark, colour = ("✓", "#1e7a46") if is_right else ("✗", "#b03024")
+            axes.text(centre, height, f"{mark} {name}", ha="center", color=colour, size=8)
     return _saved(figure, "png")

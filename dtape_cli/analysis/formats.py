@@ -1,4 +1,4 @@
-"""Tables as terminal text, Markdown, LaTeX, CSV and JSON. Names that come from users stay text in each."""
+"""Tables as Markdown, LaTeX, CSV and JSON. Names that come from users stay text in each."""
 
 import csv
 import io
@@ -60,10 +60,10 @@ def grid(table: Table) -> list[list[Entry]]:
     return lines
 
 
-def notes(table: Table) -> str:
-    found = [table.subject]
+def notes(table: Table, with_digests: bool = True) -> str:
+    found = [table.subject(with_digests)]
     if any(len(row.records) > 1 and row.cells["mean"].spread is None for row in table.rows):
-        found.append("A row without ± came out alike for every seed; `shuffle` lets the seed vary the order.")
+        found.append("A row without ± came out alike for every seed; shuffling lets the seed vary the order.")
     if any(row.paper and row.paper.comparable for row in table.rows):
         found.append(
             "Unmarked figures under 'paper' are comparable: data, model, sampler and protocol are the paper's."
@@ -71,23 +71,6 @@ def notes(table: Table) -> str:
     if any(row.paper and not row.paper.comparable for row in table.rows):
         found.append(f"{NOT_COMPARABLE} The paper's mean, not comparable: data, model, sampler or protocol differ.")
     return printable(" ".join(found))
-
-
-def as_terminal(table: Table, width: int = 10**6) -> str:
-    """The best value has a star. Columns that do not fit go on below."""
-    columns = []
-    for number, entries in enumerate(zip(*grid(table), strict=True)):
-        is_text = number < TEXT_COLUMNS
-        texts = [entry.text + ("" if is_text else "*" if entry.best else " ") for entry in entries]
-        widest = max(map(len, texts))
-        columns.append([text.ljust(widest + 1) if is_text else text.rjust(widest) for text in texts])
-    panels = [columns[:TEXT_COLUMNS]]
-    for column in columns[TEXT_COLUMNS:]:
-        if sum(len(shown[0]) + 1 for shown in (*panels[-1], column)) > width and len(panels[-1]) > TEXT_COLUMNS:
-            panels.append(columns[:1])
-        panels[-1].append(column)
-    body = "\n\n".join("\n".join(" ".join(line).rstrip() for line in zip(*panel, strict=True)) for panel in panels)
-    return f"{printable(table.title)}\n{notes(table)}\n\n{body}"
 
 
 def _markdown_text(text: str) -> str:

@@ -54,17 +54,22 @@ class Table:
         return bool(self.record["kind"] == "adistance")
 
     @property
+    def has_figures(self) -> bool:
+        return any(row.cells["mean"].mean is not None for row in self.rows)
+
+    @property
     def data(self) -> str:
         """Without folders, whichever slash they were written with: tables get published."""
         return PureWindowsPath(self.record["stream"]["data"]).name
 
-    @property
-    def subject(self) -> str:
+    def subject(self, with_digests: bool = True) -> str:
+        def marked(name: str, part: Record) -> str:
+            return f"{name} [{part['digest'][:6]}]" if with_digests else name
+
         stream, classifier = self.record["stream"], self.record["classifier"]
-        parts = [f"Data: {self.data} [{stream['digest'][:6]}], {stream['count']:,} images a segment."]
-        return " ".join(
-            parts + ([f"Classifier: {classifier['name']} [{classifier['digest'][:6]}]."] if classifier else [])
-        )
+        each = " each" if len(stream["shifts"]) > 1 else ""
+        data = f"Data: {marked(self.data, stream)}, {stream['count']:,} images{each}."
+        return f"{data} Classifier: {marked(classifier['name'], classifier)}." if classifier else data
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
@@ -158,7 +163,7 @@ def _single(record: Record) -> Table:
         for name, values in _values(record).items()
     ]  # fmt: skip
     table = Table(_title(record), rows)
-    _ = table.subject, int(record["seed"])
+    _ = table.subject(), int(record["seed"])
     return table
 
 

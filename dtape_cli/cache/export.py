@@ -18,10 +18,6 @@ from dtape_cli.files import require_empty_folder
 from dtape_cli.progress import Progress
 
 
-def _projected(dataset: Dataset, shift: Shift, sampler: Sampler, projections: Projections) -> Iterator[Pixels]:
-    return (projections.of(sampler, pixels) for pixels in dataset.stream(shift))
-
-
 def export_pictures(
     folder: Path, dataset: Dataset, shifts: Sequence[Shift], sampler: Sampler, projections: Projections, force: bool
 ) -> None:
@@ -31,13 +27,15 @@ def export_pictures(
         for shift in shifts:
             files = dataset.source.paths(shift)
             place = folder / shift.corruption / str(shift.severity) if shift.corruption else folder
-            images = (image for chunk in _projected(dataset, shift, sampler, projections) for image in chunk)
-            for row, image in zip(dataset.rows, images, strict=True):
-                path = place / f"{files[row] if files else format(row, '05d')}.png"
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with path.open("wb" if force else "xb") as file:
-                    Image.fromarray(image).save(file, "PNG")
-                progress.advance(1)
+            for positions, pixels in zip(dataset.chunks(), dataset.stream(shift), strict=True):
+                is_readable = dataset.is_readable(shift, positions)
+                images = projections.of(sampler, pixels[is_readable])
+                for row, image in zip(dataset.rows[positions[is_readable]], images, strict=True):
+                    path = place / f"{files[row] if files else format(row, '05d')}.png"
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    with path.open("wb" if force else "xb") as file:
+                        Image.fromarray(image).save(file, "PNG")
+                progress.advance(len(positions))
 
 
 def export_benchmark(
@@ -48,7 +46,7 @@ def export_benchmark(
         raise UserError(f"{source.name} is plain data, with no corruptions to lay out. Use `format=png`.")
 
     def images_for(corruption: str, severity: int) -> Iterator[Pixels]:
-        return _projected(dataset, Shift(corruption, severity), sampler, projections)
+        return (projections.of(sampler, pixels) for pixels in dataset.stream(Shift(corruption, severity)))
 
     labels = None if source.labels is None else source.labels[dataset.rows]
     digests = [source_digest(dataset.stream(shift), labels) for shift in shifts]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dtape_cli.cache.projections import Projections, first_of_each
 from dtape_cli.datasets.base import Shift
-from dtape_cli.datasets.dataset import UNKNOWN, Dataset
+from dtape_cli.datasets.dataset import UNKNOWN, UNREADABLE, Dataset
 from dtape_cli.datasets.pixels import Keys, Rows
 from dtape_cli.datasets.prefetching import prefetched
 from dtape_cli.diffusion.settings import Sampler
@@ -43,8 +43,11 @@ class Plan:
     def __post_init__(self) -> None:
         self.shifts = list(dict.fromkeys(self.shifts))
 
+    def _is_own(self, keys: Keys) -> NDArray[np.bool_]:
+        return np.asarray(self.part.owns(keys) & (keys != UNREADABLE))
+
     def _lacks(self, sampler: Sampler, keys: Keys) -> NDArray[np.bool_]:
-        return self.part.owns(keys) & ~self.projections.store(sampler).holds(keys)
+        return self._is_own(keys) & ~self.projections.store(sampler).holds(keys)
 
     def _count(self, keys_of: Callable[[Shift], Keys]) -> tuple[dict[Sampler, int], int]:
         """What each sampler surely lacks, and the images of which that is not known."""
@@ -136,4 +139,4 @@ class Plan:
                         progress.advance(len(images))
 
     def own_images(self) -> int:
-        return sum(int(self.part.owns(self.dataset.keys(shift)).sum()) for shift in self.shifts if self.samplers)
+        return sum(int(self._is_own(self.dataset.keys(shift)).sum()) for shift in self.shifts if self.samplers)

@@ -11,18 +11,20 @@ import torch
 from torch import nn
 
 from dtape_cli import assets
+from dtape_cli.classifiers import huggingface
 from dtape_cli.classifiers.classifier import Classifier, unwrap
 from dtape_cli.classifiers.compact import CompactNet
 from dtape_cli.classifiers.inspection import inspect
 from dtape_cli.classifiers.matching import load_weights
 from dtape_cli.classifiers.preprocessing import IMAGENET, Preprocessing, Stated, stated_by
-from dtape_cli.classifiers.weights import read_weights, weights_digest
+from dtape_cli.classifiers.weights import read_weights, serialise_weights, weights_digest
 from dtape_cli.classifiers.wide_resnet import WideResNet
 from dtape_cli.classifiers.zoos import ZOOS, Request
 from dtape_cli.datasets.class_names import IMAGENET_CLASSES, ClassNames, imagenet_names
 from dtape_cli.datasets.names import CIFAR10_CLASSES, CIFAR_SIZE
 from dtape_cli.digests import digest_of
 from dtape_cli.errors import UserError, explained
+from dtape_cli.files import Output
 from dtape_cli.user_code import UserCode, is_file_spec, short_spec
 
 STANDARD = "robustbench:Standard"
@@ -49,6 +51,13 @@ class LoadedClassifier:
         if self.stated_names == IMAGENET:
             return imagenet_names() if with_imagenet and self.model.classes == IMAGENET_CLASSES else None
         return ClassNames.listed(self.stated_names) if len(self.stated_names) == self.model.classes else None
+
+    def saved_files(self, adapted: Classifier, outputs: list[Output]) -> list[tuple[Output, bytes]]:
+        """For one file, or for those of a transformers folder."""
+        if len(outputs) == 1:
+            return [(outputs[0], serialise_weights(adapted.net, self.preprocessing.in_full()))]
+        contents = huggingface.serialise_folder(adapted.net)
+        return [(output, contents[output.path.name]) for output in outputs if output.path.name in contents]
 
     def describe(self) -> dict[str, Any]:
         identity = {"name": self.name, "digest": self.digest, "classes": self.model.classes}
@@ -84,7 +93,9 @@ def load_classifier(
 
     `own_size` gives the images' own size, for a model that states none.
     """
-    name = short_spec(spec) + (f" with {weights.name}" if weights else "")
+    is_folder = spec.startswith(huggingface.PREFIX) and Path(spec.partition(":")[2]).expanduser().is_dir()
+    name = f"hf:{Path(spec.partition(':')[2]).resolve().name}" if is_folder else short_spec(spec)
+    name += f" with {weights.name}" if weights else ""
     is_published = weights is None and not is_file_spec(spec)
     if spec == assets.EMBEDDED:
         weights = weights or assets.CLASSIFIER
@@ -109,8 +120,14 @@ def load_classifier(
             net, stated = ZOOS[zoo](Request(member, checkpoint, given.get("size"), models))
         else:
             raise UserError(
-                f"Unknown model '{spec}'. Give FILE.py:FACTORY, timm:NAME, torchvision:NAME, robustbench:NAME or "
-                f"{assets.EMBEDDED}; a checkpoint goes in `weights`."
+                f"Unknown model '{spec}'. Give FILE.py:FACTORY, timm:NAME, torchvision:NAME, hf:NAME, "
+                f"robustbench:NAME or {assets.EMBEDDED}; a checkpoint goes in `weights`."
+            )
+        is_published &= "mean" in stated
+        if zoo == "hf" and "size" not in stated and "mean" not in given:
+            raise UserError(
+                f"{member} has no preprocessor_config.json, so its preprocessing is unknown. Save its processor "
+                "there, or give `size`, `mean` and `std`."
             )
         stated = stated | given
         preprocessing = Preprocessing.of(stated | {"size": stated.get("size") or own_size()})
@@ -121,6 +138,8 @@ def load_classifier(
         model.preprocessing = preprocessing
 
     architecture = f"{code.digest()}:{code.name}" if code else spec
+    if is_folder:  # which may move
+        architecture = type(model.net).__name__
     digest = digest_of([architecture, preprocessing.size, weights_digest(model)])
     is_known = is_published or "mean" in given or "std" in given
     return LoadedClassifier(model, name, digest, preprocessing, stated.get("class_names", ()), is_known)

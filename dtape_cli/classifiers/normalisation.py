@@ -76,7 +76,7 @@ def _fitting(model: Classifier, images: Tensor) -> Normalisation | None:
 @torch.no_grad()
 def require_normalisation(model: Classifier, images: Tensor) -> None:
     if batch_norms(model):
-        fitting = _fitting(model, images[:IMAGES])
+        fitting = _fitting(model, images[:: -(-len(images) // IMAGES)])
     else:
         is_torchvisions = type(model.net).__module__.startswith("torchvision.models")
         is_bare = is_torchvisions and model.classes == IMAGENET_CLASSES and not model.normalises

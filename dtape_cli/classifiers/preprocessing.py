@@ -74,13 +74,13 @@ def _from_transformers(net: Any) -> Stated:
     names = [name for _, name in sorted(net.config.id2label.items())]
     stated: Stated = {} if names[0] == "LABEL_0" else {"class_names": names}
     try:
-        processor = AutoImageProcessor.from_pretrained(net.name_or_path).to_dict()
+        processor = AutoImageProcessor.from_pretrained(net.name_or_path, trust_remote_code=False).to_dict()
     except (OSError, ValueError):  # saved without its processor
         return stated
     sides = processor["size"]
     resized = sides.get("shortest_edge") or _square([sides["height"], sides["width"]])
     size = processor["crop_size"]["height"] if processor.get("do_center_crop") else resized
-    stated |= {"size": size, "crop": size / resized, "squash": not sides.get("shortest_edge")}
+    stated |= {"size": size, "crop": size / resized, "squash": not sides.get("shortest_edge"), "rounds_down": True}
     if processor.get("crop_pct"):  # ConvNeXt's processor, which squashes from 384 pixels up
         stated |= {"crop": processor["crop_pct"]} if size < 384 else {"squash": True}
     stated["interpolation"] = next(name for name, code in INTERPOLATIONS.items() if code == processor["resample"])

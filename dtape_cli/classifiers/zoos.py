@@ -1,7 +1,8 @@
-"""Architectures from timm, torchvision and RobustBench, with the preprocessing that each states."""
+"""Architectures from timm, torchvision, transformers and RobustBench, with the preprocessing that each states."""
 
 import argparse
 import importlib
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from dtape_cli.classifiers.huggingface import load_transformers_model
 from dtape_cli.classifiers.matching import find_tensor
 from dtape_cli.classifiers.preprocessing import IMAGENET, Stated, stated_by
 from dtape_cli.classifiers.weights import Checkpoint
@@ -159,4 +161,10 @@ def from_robustbench(request: Request) -> Built:
     return net, preprocessing | {"mean": [0.0], "std": [1.0], "class_names": names}
 
 
-ZOOS = {"timm": from_timm, "torchvision": from_torchvision, "robustbench": from_robustbench}
+def from_transformers(request: Request) -> Built:
+    name = os.path.expanduser(request.name)  # noqa: PTH111 (a Path would turn a Hub name's slash on Windows)
+    net = load_transformers_model(name, request.checkpoint is not None)
+    return net, stated_by(net)
+
+
+ZOOS = {"hf": from_transformers, "timm": from_timm, "torchvision": from_torchvision, "robustbench": from_robustbench}

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from dtape_cli.cli.flags import for_the_terminal
 from dtape_cli.cli.options import (
     BatchSize,
     Common,
     DataOptions,
-    Force,
     Gallery,
     MethodOptions,
     ModelOptions,
@@ -22,8 +22,10 @@ from dtape_cli.cli.options import (
     SamplerOptions,
     Setting,
 )
-from dtape_cli.cli.output import show, tables_as_text
+from dtape_cli.cli.output import rendered, show, tables_as_text
+from dtape_cli.cli.results import ResultOptions, checked_outputs
 from dtape_cli.errors import UserError
+from dtape_cli.text import printable
 
 if TYPE_CHECKING:
     from dtape_cli.experiment.run import Run
@@ -50,16 +52,37 @@ def _stop_if_cached_otherwise(run: "Run", folder: Path) -> None:
         )
 
 
-def _closing_lines(result: dict[str, Any], wrote_predictions: bool) -> Iterator[str]:
-    if result["mean_error"] is None:
-        hint = "" if wrote_predictions else " --predictions writes the results."
-        yield f"There are no labels, so the error is unknown.{hint}"
-    if parts := result["parts"]:
-        shares = ", ".join(f"{part} {share:.0f}%" for part, share in parts.items())
+def _findings(record: dict[str, Any], results: ResultOptions) -> str:
+    from rich.text import Text
+
+    from dtape_cli.analysis.tables import build_tables
+    from dtape_cli.analysis.wording import verdict_sentences
+
+    result = record["result"]
+    paragraphs = []
+    if "verdict" in result:
+        *sentences, headline = map(for_the_terminal, verdict_sentences(result))
+        paragraphs.append(rendered([Text(" ".join(sentences)), Text(f"\n{headline}", "bold")]))
+    elif result["mean_error"] is not None:
+        paragraphs.append(tables_as_text(build_tables([record])))
+    if remarks := " ".join(_remarks(result, results)):
+        paragraphs.append(rendered([Text(printable(remarks))]))
+    return "\n\n".join(paragraphs)
+
+
+def _remarks(result: dict[str, Any], results: ResultOptions) -> Iterator[str]:
+    verdict = result.get("verdict")
+    if verdict is None and result["mean_error"] is None:
+        yield "There are no labels, so the error is unknown. --predictions writes the results."
+    if verdict is None and result["parts"]:
+        shares = ", ".join(f"{part} {share:.0f}%" for part, share in result["parts"].items())
         yield f"Parts in use, as shares of the images: {shares}."
-    if health := result["health"]:
-        words = "Health at the end: {agreement:.0f}% agreement with the frozen model, spread {spread:.1f} classes."
-        yield words.format(**health)
+    if verdict and verdict["changed"] and results.to_label:
+        yield f"Fill in the labels of {results.to_label}, and run this again with --labels in place of --to-label."
+    elif verdict and verdict["changed"] and verdict["says"] == "unknown" and not results.state:
+        yield "To find out, add --to-label FILE.csv: it lists up to 40 pictures to label."
+    if result["health"] and result["health"]["collapsed"]:
+        yield "The predictions collapsed into a few classes, so do not rely on them."
     if saved := result.get("saved_model"):
         why = f", since {saved['reason']}" if saved["reason"] else ""
         yield (
@@ -71,6 +94,7 @@ def _closing_lines(result: dict[str, Any], wrote_predictions: bool) -> Iterator[
 def adapt(
     images: DataOptions,
     classifier: ModelOptions,
+    results: ResultOptions,
     learning: MethodOptions,
     sampling: SamplerOptions,
     projection: ProjectionOptions,
@@ -81,63 +105,47 @@ def adapt(
     ] = "standard",
     rounds: Annotated[int, Option(min=1, max=100_000, metavar="N", help="Play the stream N times.")] = 1,
     batch_size: BatchSize = None,
-    predictions: Annotated[Path | None, Option(metavar="FILE.csv", help="Write each image's prediction.")] = None,
-    save_model: Annotated[Path | None, Option(metavar="FILE", help="Write the adapted weights (safetensors).")] = None,
-    state: Annotated[
-        Path | None, Option(metavar="FILE", help="Go on from this state if it exists, and write it at the end.")
+    labels: Annotated[
+        Path | None, Option(metavar="FILE.csv", help="For some or all images: the columns path (or index) and label.")
     ] = None,
     no_project: NoProject = False,
     gallery: Gallery = False,
-    force: Force = False,
 ) -> None:
-    """Adapt a classifier online, from images and their projections.
+    """Adapt a classifier to drifted images, and say whether that helps.
 
     \b
-    dtape adapt --data CIFAR-10-C --model robustbench:Standard --setting gradual
     dtape adapt --data photos/ --model my_net.py:build --predictions out.csv
+    dtape adapt --data photos/ --model hf:my-model --to-label sample.csv
     dtape adapt --data tuesday/ --model my_net.py:build --state camera.state
     dtape adapt --data ImageNet-C --model timm:resnet50.tv_in1k --method bn
+    dtape adapt --data CIFAR-10-C --model robustbench:Standard --setting gradual
     """
-    from dtape_cli.analysis.tables import build_tables
     from dtape_cli.cli.job import Job
     from dtape_cli.cli.parsing import parse_method_options
-    from dtape_cli.files import Output
     from dtape_cli.user_code import is_file_spec, split_spec
 
-    written = [path for path in (predictions, save_model, state) if path]
-    if len({path.resolve() for path in written}) < len(written):
-        raise UserError("Two of --predictions, --save-model and --state name the same file. Give each its own.")
-    if state and setting == "reset":
-        raise UserError("The reset setting starts afresh, so it would lose the state. Leave out --state.")
-    job = Job(common, images, classifier, projection, sampling)
+    job = Job(common, images, classifier, projection, sampling, labels=labels)
     job.shifts(setting)  # a misspelt name should not wait for torch to load
     method_file = split_spec(learning.method)[0] if learning.method and is_file_spec(learning.method) else None
-
-    def checked(path: Path | None, *inputs: Path | None) -> Output | None:
-        if path is None:
-            return None
-        job.require_outside_inputs(path, method_file, *inputs)
-        return Output.checked(path, force, claims=job.workspace.checkpoints)
-
-    outputs = checked(predictions, job.model.weights), checked(save_model)
-    if state:
-        job.require_outside_inputs(state, method_file, job.model.weights)
-        Output.checked(state, force=True)
+    outputs = checked_outputs(results, job, setting, method_file)
     method = job.method(learning.method, parse_method_options(learning), setting)
     samplers = job.samplers(method.kind.projections)
-    if gallery and not samplers:
-        raise UserError(f"The method {method.name} uses no projections, so it has no gallery. Leave out --gallery.")
+    for flag, is_asked in (("--restored", results.restored), ("--gallery", gallery and job.source.corruptions)):
+        if is_asked and not samplers:
+            raise UserError(f"The method {method.name} uses no projections, so it has none to show. Leave out {flag}.")
     run = job.run(method, samplers, setting, batch_size, order=order, rounds=rounds, gallery=gallery)
+    if results.top_k > run.classifier.model.classes:
+        raise UserError(f"The classifier has {run.classifier.model.classes} classes. Lower --top-k to that.")
     run.recipe.projections.may_project = not no_project
     job.announce(samplers, run.dataset.size, run.classifier, method=method.name, setting=setting, device=job.device)
     if samplers and not job.chosen_sampler:
         _stop_if_cached_otherwise(run, job.workspace.projections)
     with redirect_stdout(sys.stderr):  # the user's method may print
-        record = run.execute(*outputs, state)
+        record = run.execute(outputs)
 
     result = record["result"]
-    lines = [tables_as_text(build_tables([record])), "", *_closing_lines(result, predictions is not None)]
-    lines += [f"Wrote {path}" for path in (record["path"], *written)]
+    lines = [_findings(record, results), "", *(printable(f"Wrote {path}") for path in results.paths)]
+    lines.append("The run is recorded for `dtape report`.")
     about = {
         "data": job.source.name,
         "classifier": run.classifier.name,

@@ -14,30 +14,29 @@ import typer
 
 from dtape_cli import __version__
 from dtape_cli.cli import adapt, adistance, cache, corrupt, demo, fetch, project, report, reproduce, train
-from dtape_cli.cli.flags import with_flags
+from dtape_cli.cli.flags import for_the_terminal
+from dtape_cli.cli.output import rendered
 from dtape_cli.errors import UserError, first_line, is_out_of_memory
 from dtape_cli.interruption import Terminated, raise_on_sigterm
-from dtape_cli.text import printable
 
 GO_ON = "Finished work is kept: run the same command again to go on."
-NAMING_A_RUN = ("--method", "--model", "--weights", "--data", "--setting", "--sampler", "--seed", "--lr", "--state")
+NAMING_A_RUN = (
+    "--method",
+    "--model",
+    "--weights",
+    "--data",
+    "--setting",
+    "--sampler",
+    "--seed",
+    "--lr",
+    "--state",
+    "--labels",
+)
 DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-@functools.cache
-def _flags() -> set[str]:
-    commands: list[Any] = [typer.main.get_command(app)]
-    for command in commands:
-        commands += getattr(command, "commands", {}).values()
-    return {flag for command in commands for parameter in command.params for flag in parameter.opts}
-
-
-def _for_the_terminal(message: str) -> str:
-    return printable(with_flags(message, _flags()) if "`" in message else message)
-
-
 def _stop(message: str, status: int = 2) -> NoReturn:
-    print(_for_the_terminal(message), file=sys.stderr)
+    print(for_the_terminal(message), file=sys.stderr)
     raise typer.Exit(status)
 
 
@@ -93,9 +92,14 @@ class _Command(typer.core.TyperCommand):
                 )
         return super().parse_args(ctx, args)
 
+    def get_help(self, ctx: Any) -> str:
+        from dtape_cli.cli.help import help_parts
+
+        return rendered(help_parts(self, ctx))
+
 
 def _group() -> typer.Typer:
-    # Plain help: Rich would double the time that --help takes.
+    # Typer's own Rich help imports too much to be quick.
     return typer.Typer(
         rich_markup_mode=None, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
     )
@@ -144,10 +148,8 @@ def _root(
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + _for_the_terminal(record.getMessage()).rstrip(), file=sys.stderr)  # above any progress bar
+        print(prefix + for_the_terminal(record.getMessage()).rstrip(), file=sys.stderr)  # above any progress bar
 
 
 def main() -> None:

@@ -70,7 +70,7 @@ def verify(workdir: Workdir = None, json: Json = False) -> None:
 
 
 def export(
-    dest: Annotated[Path, Argument(help="The folder to write.")],
+    dest: Annotated[Path, Argument(metavar="DEST", help="The folder to write.")],
     images: DataOptions,
     framing: FramingOptions,
     sampling: SamplerOptions,

@@ -12,8 +12,8 @@ from dtape_cli.errors import UserError
 
 
 def corrupt(
-    src: Annotated[Path, Argument(help="Clean images: a folder, .npy or .npz.")],
-    dest: Annotated[Path, Argument(help="The folder to write.")],
+    src: Annotated[Path, Argument(metavar="SRC", help="Clean images: a folder, .npy or .npz.")],
+    dest: Annotated[Path, Argument(metavar="DEST", help="The folder to write.")],
     corruption: Annotated[list[str] | None, Option(metavar="NAME", help="Repeatable. Default: all 19.")] = None,
     severity: Annotated[list[int] | None, Option(metavar="N", help="Repeatable. Default: 1 to 5.")] = None,
     limit: Limit = None,

@@ -2,6 +2,12 @@
 
 import re
 from collections.abc import Collection
+from functools import cache
+from typing import Any
+
+import typer
+
+from dtape_cli.text import printable
 
 ARGUMENT = re.compile(r"`([a-z_]+)(?:=\[?([^`\]]+)\]?)?`(, (?=`[a-z_]+=))?")
 
@@ -15,3 +21,17 @@ def with_flags(message: str, flags: Collection[str]) -> str:
         return (f"{flag} {value}" if value else flag) + (" " if comma else "")
 
     return ARGUMENT.sub(spelt, message)
+
+
+@cache
+def _flags() -> set[str]:
+    from dtape_cli.cli.app import app
+
+    commands: list[Any] = [typer.main.get_command(app)]
+    for command in commands:
+        commands += getattr(command, "commands", {}).values()
+    return {flag for command in commands for parameter in command.params for flag in parameter.opts}
+
+
+def for_the_terminal(message: str) -> str:
+    return printable(with_flags(message, _flags()) if "`" in message else message)

@@ -19,6 +19,7 @@ from dtape_cli.datasets.class_names import read_class_names
 from dtape_cli.datasets.class_subset import FROM_DATA, restricted
 from dtape_cli.datasets.classes import Classes, resolve_classes
 from dtape_cli.datasets.dataset import Dataset
+from dtape_cli.datasets.label_file import read_labels
 from dtape_cli.datasets.names import CIFAR_SIZE
 from dtape_cli.datasets.opening import open_source
 from dtape_cli.datasets.pixels import Framing
@@ -47,6 +48,7 @@ class Job:
     model: ModelOptions = field(default_factory=ModelOptions)
     projection: ProjectionOptions = field(default_factory=ProjectionOptions)
     sampling: SamplerOptions = field(default_factory=SamplerOptions)
+    labels: Path | None = None
     only_defaults: Collection[str] = tuple(KEYS)  # the keys of dtape.toml that apply
 
     def __post_init__(self) -> None:
@@ -80,12 +82,25 @@ class Job:
             for folder in (self.workspace.runs, self.workspace.projections, self.workspace.keys):
                 require_outside(folder, [Path(data).expanduser()], "Give --workdir a folder outside your data.")
         wanted = (options.corruption or (), options.severity or ())
-        return open_source(data, not options.no_labels, options.bit_depth, options.file_list, wanted)
+        if self.labels and options.no_labels:
+            raise UserError("--labels and --no-labels contradict each other. Give one.")
+        with_labels = not (options.no_labels or self.labels)
+        source = open_source(data, with_labels, options.bit_depth, options.file_list, wanted)
+        if self.labels and source.corruptions:
+            raise UserError(f"{source.name} is a benchmark, and --labels is for your own data. Leave it out.")
+        return source
 
     def require_outside_inputs(self, output: Path, *others: Path | None) -> None:
         model, subset = self.model.model or "", self.model.class_subset
         code = split_spec(model)[0] if is_file_spec(model) else None
-        lists = [self.data.classes, self.data.file_list, Path(subset) if subset and subset != FROM_DATA else None]
+        if model.startswith("hf:"):
+            code = Path(model.removeprefix("hf:")).expanduser()
+        lists = [
+            self.labels,
+            self.data.classes,
+            self.data.file_list,
+            Path(subset) if subset and subset != FROM_DATA else None,
+        ]
         require_outside(output, filter(None, [Path(self.source.name), code, *lists, self.workspace.config, *others]))
 
     def keeps_gallery(self, asked: bool) -> bool:
@@ -104,7 +119,8 @@ class Job:
         framing = framing or Framing.of(parse_preprocessing(self.model))
         if self.source.corruptions and not self.model.crop:  # its pictures were cropped before they were corrupted
             framing = replace(framing, crop=1.0)
-        return Dataset(self.source, size, self.data.limit, self.data.shuffle, framing, self.workspace.keys)
+        is_plain = not self.source.corruptions  # a benchmark's figures are for all of its pictures
+        return Dataset(self.source, size, self.data.limit, self.data.shuffle, framing, self.workspace.keys, is_plain)
 
     def _model_spec(self) -> str:
         from dtape_cli.classifiers.loading import STANDARD
@@ -117,7 +133,7 @@ class Job:
         if (spec is None or is_fetched) and not (self.source.corruptions and self.source.own_size() == CIFAR_SIZE):
             raise UserError(
                 f"{self.source.name} is not like CIFAR-10-C, so it needs your classifier. Give --model "
-                f"FILE.py:FACTORY, timm:NAME or torchvision:NAME; --model {EMBEDDED} is the CIFAR-10 one."
+                f"FILE.py:FACTORY, timm:NAME, torchvision:NAME or hf:NAME; --model {EMBEDDED} is the CIFAR-10 one."
             )
         return spec or EMBEDDED
 
@@ -136,10 +152,13 @@ class Job:
         outputs, file = self._loaded.model.classes, self.data.classes
         given = read_class_names(file, outputs) if file else None
         # Without any, ImageNet's names are not worth their import.
-        has_names = self.source.has_files or self.source.class_folders or self.model.class_subset
+        has_names = self.source.has_files or self.source.class_folders or self.model.class_subset or self.labels
         own = self._loaded.class_names(with_imagenet=bool(has_names))
         source, subset = self.source, self.model.class_subset
-        classes = resolve_classes(source, outputs, given, own, not self.data.no_labels, is_part=bool(subset))
+        if self.labels:
+            classes = read_labels(self.labels, source, outputs, given or own)
+        else:
+            classes = resolve_classes(source, outputs, given, own, not self.data.no_labels, is_part=bool(subset))
         return restricted(classes, subset, given or own, outputs) if subset else classes
 
     @cached_property

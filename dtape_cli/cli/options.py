@@ -8,12 +8,24 @@ from typer import Option
 
 from dtape_cli.method_names import METHODS
 
+GROUPS = {  # of the help. Other options come first, as the command's own
+    "Data": "data corruption severity limit file_list shuffle bit_depth",
+    "Labels and classes": "labels to_label classes class_subset no_labels",
+    "Classifier": "model weights size crop interpolation mean std classifier_precision",
+    "Results": "predictions top_k restored save_model state gallery",
+    "Method": "method lr conditional averaging option",
+    "Stream": "setting order rounds batch_size",
+    "Projection": "diffusion projection_seed precision compile no_project",
+    "Sampler": "sampler start steps scale guidance alpha norm level overshoot sigma",
+    "General": "workdir device seed json force yes help",
+}
+
 Force = Annotated[bool, Option("--force", help="Overwrite what is there.")]
 Workdir = Annotated[Path | None, Option(metavar="DIR", help="The workspace. Default: $DTAPE_WORKDIR, else ./data.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="auto (default), cpu, cuda, cuda:N or mps.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")]
-Limit = Annotated[int | None, Option(min=1, metavar="N", help="Only the first N images of each segment.")]
+Limit = Annotated[int | None, Option(min=1, metavar="N", help="Only N images, of each corruption.")]
 Seed = Annotated[
     int | None, Option(min=0, metavar="N", help="For order and augmentation, not for projections. Default: 0.")
 ]
@@ -74,7 +86,7 @@ class DataOptions:
     ] = None
     shuffle: Annotated[
         bool | None,
-        Option("--shuffle/--no-shuffle", help="Shuffle each segment. Default: plain data yes, benchmarks no."),
+        Option("--shuffle/--no-shuffle", help="Default: yes, unless a benchmark's classes are mixed."),
     ] = None
     classes: Annotated[Path | None, Option(metavar="FILE", help="The model's class names, in output order.")] = None
     bit_depth: BitDepth = None
@@ -87,7 +99,9 @@ class FramingOptions:
 
     model: Annotated[
         str | None,
-        Option(metavar="SPEC", help="FILE.py:FACTORY, timm:NAME, torchvision:NAME, robustbench:NAME or embedded."),
+        Option(
+            metavar="SPEC", help="FILE.py:FACTORY, timm:NAME, torchvision:NAME, hf:NAME, robustbench:NAME or embedded."
+        ),
     ] = None
     weights: Annotated[Path | None, Option(metavar="FILE", help="A checkpoint for the model.")] = None
     size: Size = None
@@ -112,7 +126,7 @@ class ProjectionOptions:
     diffusion: Annotated[
         str | None,
         Option(
-            metavar="NAME_OR_FOLDER",
+            metavar="NAME",
             help="photo, a folder from `dtape train`, or a diffusers model. "
             "Default: photo; at 32 pixels, google/ddpm-cifar10-32.",
         ),

@@ -11,8 +11,8 @@ from dtape_cli.cli.output import show
 
 
 def train(
-    src: Annotated[Path, Argument(help="Clean images, with or without labels: a folder, .npy or .npz.")],
-    dest: Annotated[Path, Argument(help="The folder to write. --diffusion DEST then uses it.")],
+    src: Annotated[Path, Argument(metavar="SRC", help="Clean images, with or without labels: a folder, .npy or .npz.")],
+    dest: Annotated[Path, Argument(metavar="DEST", help="The folder to write. --diffusion DEST then uses it.")],
     minutes: Annotated[float, Option(metavar="M", help="The time to take.")] = 10,
     size: Annotated[
         int | None,

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from dtape_cli.datasets.class_names import IMAGENET_CLASSES, WORDNET_ID, ClassNames, imagenet_names
-from dtape_cli.datasets.classes import Classes
+from dtape_cli.datasets.classes import UNLABELLED, Classes
 from dtape_cli.errors import UserError
 from dtape_cli.text import read_lines
 
@@ -36,10 +36,11 @@ def restricted(classes: Classes, choice: str, names: ClassNames | None, outputs:
     elif classes.labels is None:
         raise UserError("The data has no labels to take the classes from. Give `class_subset` a file that lists them.")
     else:
-        subset = sorted({*classes.folders.values(), *classes.labels.tolist()})
+        subset = sorted({*classes.folders.values(), *classes.labels.tolist()} - {UNLABELLED})
     if classes.labels is None:
         return replace(classes, subset=subset)
-    if len(outside := np.setdiff1d(classes.labels, subset)):
+    if len(outside := np.setdiff1d(classes.labels, [UNLABELLED, *subset])):
         name = classes.names.get(int(outside[0]), outside[0])
         raise UserError(f"The data has images of the class {name}, which {choice} leaves out. Add it there.")
-    return replace(classes, labels=np.searchsorted(subset, classes.labels), subset=subset)
+    labels = np.where(classes.labels == UNLABELLED, UNLABELLED, np.searchsorted(subset, classes.labels))
+    return replace(classes, labels=labels, subset=subset)

@@ -18,11 +18,12 @@ NOT_CLASSES = {  # a train, snow or fog may well be one
     *(name for name in ALL_CORRUPTIONS if "_" in name),
 }
 MOST_SHOWN = 10
+UNLABELLED = -1
 
 
 @dataclass
 class Classes:
-    labels: Rows | None  # of each row, as an output of the classifier
+    labels: Rows | None  # of each row, as an output of the classifier, or UNLABELLED
     names: dict[int, str]  # of the outputs, where known
     folders: dict[str, int]  # the output of each class folder
     rule: str = ""
@@ -31,19 +32,22 @@ class Classes:
     def output(self, label: int) -> int:
         return label if self.subset is None else self.subset[label]
 
+    def name(self, label: int) -> str:
+        return self.names.get(self.output(label), f"class {self.output(label)}")
+
     def __str__(self) -> str:
         pairs = [f"{folder} = {output}" for folder, output in self.folders.items()]
         rest = f", and {len(pairs) - MOST_SHOWN:,} more" if len(pairs) > MOST_SHOWN else ""
         return f"Class folders as outputs, by {self.rule}: {', '.join(pairs[:MOST_SHOWN])}{rest}."
 
 
-def _by_name(folders: Sequence[str], names: ClassNames | None) -> dict[str, int] | None:
+def outputs_by_name(folders: Sequence[str], names: ClassNames | None) -> dict[str, int] | None:
     if names is None or not all(map(names.outputs_called, folders)):
         return None
     for folder in folders:
         if len(outputs := names.outputs_called(folder)) > 1:
             raise UserError(
-                f"The folder '{folder}' fits the outputs {' and '.join(map(str, sorted(outputs)))} in {names.origin}. "
+                f"The name '{folder}' fits the outputs {' and '.join(map(str, sorted(outputs)))} in {names.origin}. "
                 "Give `classes` FILE in which each has its own name."
             )
     return {folder: min(names.outputs_called(folder)) for folder in folders}
@@ -84,7 +88,7 @@ def _match_folders(source: Source, outputs: int, names: ClassNames | None, is_gi
         labels = np.array([folders[part] for part in parts])[rows]
         return Classes(labels, names.shown if names else {v: k for k, v in folders.items()}, folders, rule)
 
-    by_top, by_leaf = (_by_name(sorted(set(parts)), names) for parts in (tops, leaves))
+    by_top, by_leaf = (outputs_by_name(sorted(set(parts)), names) for parts in (tops, leaves))
     if names and (by_top or by_leaf) and (tops == leaves or not (by_top and by_leaf)):
         return matched(tops if by_top else leaves, by_top or by_leaf or {}, names.origin)
     if groups := [path for path, top in zip(paths, tops, strict=True) if top not in paths]:

@@ -8,16 +8,21 @@ from pathlib import Path
 
 import numpy as np
 import PIL
+from numpy.typing import NDArray
 
 from dtape_cli.datasets.base import Shift, Source
+from dtape_cli.datasets.pictures import UnreadableError
 from dtape_cli.datasets.pixels import KEY_TYPE, WHOLE, Framing, Keys, Pixels, Rows, allocate, image_keys
 from dtape_cli.datasets.prefetching import prefetched
 from dtape_cli.datasets.stamps import KeyMemory
 from dtape_cli.digests import digest_of
+from dtape_cli.errors import UserError
+from dtape_cli.progress import log
 
 CHUNK_BYTES = 3_072_000  # read at once: 1,000 images of 32 pixels, or 20 of 224
-SAMPLE_IMAGES = 16
-UNKNOWN = b""  # as a key
+SAMPLE_IMAGES = 32
+UNKNOWN, UNREADABLE = b"", b"unreadable"  # as keys
+MOST_UNREADABLE = 0.1  # of the images
 
 
 @dataclass
@@ -30,6 +35,7 @@ class Dataset:
     shuffle: bool | None = None  # None: yes, except for a benchmark or a list whose classes are already mixed
     framing: Framing = WHOLE
     memory: Path | None = None  # the folder of remembered keys
+    passes_over_unreadable: bool = False
 
     def __post_init__(self) -> None:
         self._keys: dict[Shift, Keys] = {}  # by row of the source
@@ -82,14 +88,36 @@ class Dataset:
             self._keys[shift] = np.zeros(self.source.count, KEY_TYPE)
         return self._keys[shift]
 
+    def _pass_over(self, shift: Shift, row: int, error: UnreadableError) -> None:
+        keys = self._keys_of(shift)
+        if keys[row] == UNREADABLE:
+            return
+        keys[row] = UNREADABLE
+        count = int((keys == UNREADABLE).sum())
+        if count == len(self) or count > max(1, MOST_UNREADABLE * len(self)):
+            raise UserError(f"{error} That makes {count:,} of {len(self):,} images, too many to pass over.") from error
+        log.warning(f"Passed over: {error}")
+
     def _decode(self, shift: Shift, rows: Rows) -> Pixels:
         stamps = self.source.stamps(shift, rows) if self.memory else None  # first, in case a file changes meanwhile
-        pixels = self.source.read(shift, rows, self.size, self.framing)
+        try:
+            pixels = self.source.read(shift, rows, self.size, self.framing)
+        except UnreadableError as error:
+            if not self.passes_over_unreadable:
+                raise
+            if len(rows) > 1:
+                return np.concatenate([self._decode(shift, one) for one in rows[:, None]])
+            self._pass_over(shift, int(rows[0]), error)
+            return np.zeros((1, self.size, self.size, 3), np.uint8)
         keys = image_keys(pixels)
         self._keys_of(shift)[rows] = keys
         if stamps is not None and self.source.stamps(shift, rows[:0]) is not None:  # reading may show that none hold
             self._unsaved.setdefault(shift, []).append((stamps, keys))
         return pixels
+
+    def is_readable(self, shift: Shift, positions: Rows) -> NDArray[np.bool_]:
+        """The others are read as black pictures."""
+        return np.asarray(self.keys(shift, positions) != UNREADABLE)
 
     def read(self, shift: Shift, positions: Rows) -> Pixels:
         rows = self.rows[positions]
@@ -117,7 +145,7 @@ class Dataset:
         pixels = self.read(shift, self.sample_positions)
         for row, image in zip(self.rows[self.sample_positions].tolist(), pixels, strict=True):
             self._sample[shift, row] = image
-        return pixels
+        return pixels[self.is_readable(shift, self.sample_positions)]
 
     def _memory_of(self, shift: Shift) -> KeyMemory | None:
         """Another version of Pillow may decode a file otherwise."""

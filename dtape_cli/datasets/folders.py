@@ -5,6 +5,7 @@ import sys
 import threading
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from PIL import Image
 from dtape_cli.datasets.base import Shift, Source
 from dtape_cli.datasets.depth import to_uint8, white_level
 from dtape_cli.datasets.file_list import FileList
-from dtape_cli.datasets.pictures import SUFFIXES, decode, deep_values, is_deep, opened, upright
+from dtape_cli.datasets.pictures import SUFFIXES, UnreadableError, decode, deep_values, is_deep, opened, upright
 from dtape_cli.datasets.pixels import KEY_TYPE, WHOLE, Framing, Keys, Pixels, Rows, allocate, fit_picture
 from dtape_cli.datasets.stamps import file_stamp
 from dtape_cli.errors import UserError
@@ -109,18 +110,18 @@ class FolderSource(Source):
     def own_size(self) -> int | None:
         sides: set[int] = set()
         for name in self._files[:: 1 + self.count // SIZES_CHECKED]:
-            with opened(self._root / name) as file:
+            with suppress(UnreadableError), opened(self._root / name) as file:
                 sides.update(file.size)
             if len(sides) > 1:
                 return None
-        return sides.pop()
+        return sides.pop() if sides else None
 
     def _white(self, of_floats: bool) -> int:
         with self._finding_white:
             if of_floats not in self._whites:
                 extremes = []
                 for path in (self._root / name for name in self._all_files):
-                    with opened(path) as file:
+                    with suppress(UnreadableError), opened(path) as file:
                         if is_deep(file) and (file.mode == "F") == of_floats:
                             values = deep_values(file, path)
                             extremes += [values.min(), values.max()]

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pi_heif import register_heif_opener
 from PIL import ExifTags, Image, ImageFile
 
 from dtape_cli.errors import UserError, first_line
 from dtape_cli.limits import MOST_PIXELS, require_memory
 
-FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # none of them starts another program
+FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "HEIF")  # none of them starts another program
 SUFFIXES = (
     ".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif",
-    ".heic", ".heif",  # unreadable, and an error is better than leaving photos out
+    ".heic", ".heif",
 )  # fmt: skip
 BYTES_A_PIXEL_WHILE_DECODING = 12
 JPEG_END = b"\xff\xd9"
@@ -31,11 +32,16 @@ TURNS = {  # by EXIF orientation. Pillow's own function also rewrites the tags, 
 }
 
 Image.MAX_IMAGE_PIXELS = MOST_PIXELS
+register_heif_opener()
+
+
+class UnreadableError(UserError):
+    """A file is no picture, or a damaged one."""
 
 
 def _require_one_page(file: ImageFile.ImageFile, path: Path) -> None:
-    """A JPEG's further frames are previews, and so are smaller pages."""
-    if file.format != "MPO" and getattr(file, "is_animated", False):
+    """A phone's further frames are previews or parts of the photograph, and smaller pages are previews too."""
+    if file.format not in ("MPO", "HEIF") and getattr(file, "is_animated", False):
         size = file.size
         file.seek(1)
         if file.size == size:
@@ -56,7 +62,7 @@ def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
     except Image.DecompressionBombError as error:
         raise UserError(f"{path} has more than {MOST_PIXELS:,} pixels. Shrink it, or move it away.") from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise UserError(
+        raise UnreadableError(
             f"Cannot read the image {path} ({first_line(error)}). Save it again as PNG or JPEG, or move it away."
         ) from error
 

@@ -32,6 +32,7 @@ class Framing:
     crop: float = 1.0  # the share of the resized side that is kept
     interpolation: str = "bicubic"
     squash: bool = False  # resize both sides, and not just the shorter
+    rounds_down: bool = False  # an odd margin, as transformers does
 
     def __post_init__(self) -> None:
         require_choice("interpolation", self.interpolation, INTERPOLATIONS)
@@ -85,7 +86,7 @@ def fit_picture(picture: Image.Image, size: int, framing: Framing = WHOLE) -> Pi
     # Rounded as torchvision's Resize and CenterCrop do.
     short = framing.resized(size)
     width, height = (short if framing.squash else short * side // min(picture.size) for side in picture.size)
-    left, top = round((width - size) / 2), round((height - size) / 2)
+    left, top = ((side - size) // 2 if framing.rounds_down else round((side - size) / 2) for side in (width, height))
     resized = picture.resize((width, height), INTERPOLATIONS[framing.interpolation])
     return np.asarray(resized.crop((left, top, left + size, top + size)))
 

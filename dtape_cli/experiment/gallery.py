@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 
 from dtape_cli.cache.projections import Projections
 from dtape_cli.datasets.base import Shift, Source
+from dtape_cli.datasets.classes import Classes
 from dtape_cli.datasets.dataset import Dataset
 from dtape_cli.datasets.opening import open_source
 from dtape_cli.diffusion.settings import Sampler
 from dtape_cli.digests import digest_of
-from dtape_cli.experiment.records import Record
+from dtape_cli.experiment.records import Record, record_name
+from dtape_cli.experiment.verdict import Comparison
 from dtape_cli.files import write_atomically
 from dtape_cli.progress import log
 
@@ -42,8 +44,26 @@ def collect_gallery(
     return gallery | {"projected": projections.of(sampler, corrupted)}
 
 
-def write_gallery(runs: Path, record: Record, gallery: Gallery) -> str:
-    identity = [record["stream"]["digest"], record["projection"]]
+def collect_examples(
+    dataset: Dataset, comparison: Comparison, classes: Classes, samplers: Sequence[Sampler], projections: Projections
+) -> dict[str, Gallery]:
+    """Pictures whose prediction changed, by what that did."""
+    kinds = {"Fixed": comparison.is_fixed, "Broken": comparison.is_broken}
+    kinds["Changed, not labelled"] = comparison.is_changed & ~comparison.is_labelled
+    galleries = {}
+    for kind, mask in kinds.items():
+        positions = np.sort(np.random.default_rng(0).permutation(np.flatnonzero(mask))[:FEWEST_COLUMNS])
+        if len(positions):
+            pairs = zip(comparison.frozen[positions], comparison.adapted[positions], strict=True)
+            captions = np.array([f"{classes.name(before)} → {classes.name(after)}" for before, after in pairs])
+            pixels = dataset.read(Shift(), positions)
+            restored = {"restored": projections.of(samplers[0], pixels)} if samplers else {}
+            galleries[kind] = {"captions": captions, "original": pixels, **restored}
+    return galleries
+
+
+def write_gallery(runs: Path, record: Record, gallery: Gallery, kind: str | None = None) -> str:
+    identity = [record_name(record), kind] if kind else [record["stream"]["digest"], record["projection"]]
     name, content = f"{digest_of(identity)[:16]}.npz", io.BytesIO()
     np.savez_compressed(content, allow_pickle=False, **gallery)
     write_atomically(runs / FOLDER / name, content.getvalue())

@@ -3,57 +3,44 @@
 import hashlib
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from dtape_cli.adapter.adapter import Adapter
 from dtape_cli.checkpoints import Format
+from dtape_cli.datasets.dataset import UNREADABLE
 from dtape_cli.datasets.pixels import Keys, Pixels
 from dtape_cli.datasets.prefetching import prefetched
 from dtape_cli.devices import to_tensor
 from dtape_cli.errors import UserError
+from dtape_cli.experiment.outcome import NO_PREDICTION, Outcome
 from dtape_cli.experiment.reader import Batch, Reader
 from dtape_cli.interruption import deferred_interrupts, save_interval
-from dtape_cli.limits import require_memory
 from dtape_cli.methods.state import unstorable
 from dtape_cli.progress import Progress, log
 
 CHECKPOINT = Format("checkpoint", 2)
 
 
-@dataclass
-class Outcome:
-    """What a run has found so far. Predictions are indexed by segment, then by row in the input's own order."""
-
-    predictions: Tensor
-    confidences: Tensor
-    block: int = 0  # the block and the batch that come next
-    batch: int = 0
-    seconds: float = 0.0
-    batches: dict[str, list[float | None]] = field(default_factory=dict)  # a column a measure
-    parts: dict[str, int] = field(default_factory=dict)  # the images that each of the method's parts served
-    seen: str | None = None  # a digest of the images so far, which version 1 did not keep
-
-    def note_batch(self, **measures: float | None) -> None:
-        for name, value in measures.items():
-            self.batches.setdefault(name, []).append(None if value is None else round(value, 3))
-
-
 def _chained(seen: str | None, keys: Keys) -> str:
     return hashlib.sha256((seen or "").encode() + keys.tobytes()).hexdigest()
 
 
+@dataclass
 class Loop:
-    def __init__(self, adapter: Adapter, reader: Reader, checkpoint: Path, origin: str | None = None) -> None:
-        """`origin` names the state that the adapter started from."""
-        self.adapter, self.reader, self.checkpoint, self.origin = adapter, reader, checkpoint, origin
-        shape = (len(reader.stream.segments), len(reader.dataset))
-        require_memory(8 * shape[0] * shape[1], "Keeping the predictions", "Use `limit`, or fewer `rounds`.")
-        self.outcome = Outcome(torch.zeros(shape, dtype=torch.int32), torch.zeros(shape))
+    adapter: Adapter
+    reader: Reader
+    checkpoint: Path
+    origin: str | None = None  # names the state that the adapter started from
+    compares: bool = False  # whether the frozen model sees every image too
+    top_k: int = 1
+
+    def __post_init__(self) -> None:
+        self.outcome = Outcome.blank(len(self.reader.stream.segments), len(self.reader.dataset), self.top_k)
         self._saved_at = time.monotonic()
         self._has_unsaved_steps = False
 
@@ -89,16 +76,20 @@ class Loop:
             raise
         finally:
             projections.on_projected = lambda: None
+        if self.compares:
+            self._compare_the_rest()
         return outcome
 
     def _play(self, chunk: list[Batch], pixels: Pixels, keys: Keys, progress: Progress) -> None:
-        adapter, recipe = self.adapter, self.adapter.recipe
-        projections = recipe.projections
-        stored = {one: projections.of(one, pixels, keys) for one in recipe.samplers if projections.is_stored(one)}
+        recipe = self.adapter.recipe
+        projections, is_readable = recipe.projections, keys != UNREADABLE
+        stored = {one: np.empty_like(pixels) for one in recipe.samplers if projections.is_stored(one)}
+        for sampler, images in stored.items():
+            images[is_readable] = projections.of(sampler, pixels[is_readable], keys[is_readable])
         start = 0
         for batch in chunk:
-            rows = slice(start, start + len(batch.places))
-            start = rows.stop
+            whole = np.arange(start, start + len(batch.places))
+            rows, start = whole[is_readable[whole]], start + len(whole)
             # The others are made a batch at a time, so that they round alike wherever a run resumes.
             views = [
                 stored[one][rows] if one in stored else projections.of(one, pixels[rows], keys[rows])
@@ -106,28 +97,36 @@ class Loop:
             ]
             with deferred_interrupts():
                 self._has_unsaved_steps = False  # a step that is cut short leaves nothing worth saving
-                self._step(batch, [pixels[rows], *views], keys[rows])
-                self._has_unsaved_steps = True
-            progress.advance(len(batch.places), str(adapter.health) if adapter.method.adapts else "")
+                self._step(batch._replace(places=batch.places[is_readable[whole]]), [pixels[rows], *views])
+                self._move_on(batch, keys[whole])
+            progress.advance(len(whole))
             if time.monotonic() - self._saved_at >= save_interval():
                 self.save()
 
-    def _step(self, batch: Batch, inputs: list[Pixels], keys: Keys) -> None:
+    def _move_on(self, batch: Batch, keys: Keys) -> None:
+        outcome = self.outcome
+        outcome.seen = _chained(outcome.seen, keys)
+        outcome.block, outcome.batch = (batch.block + 1, 0) if batch.is_last else (batch.block, batch.number + 1)
+        self._has_unsaved_steps = True
+
+    def _step(self, batch: Batch, inputs: list[Pixels]) -> None:
         adapter, outcome, labels = self.adapter, self.outcome, self.reader.labels
         block = self.reader.stream.blocks[batch.block]
         if block.resets and batch.number == 0:
             health = adapter.health  # it is the whole run's
             adapter.reset()
             adapter.health = health
+        if not len(batch.places):
+            return
         started = time.perf_counter()
         x, *views = (to_tensor(pixels, adapter.device) for pixels in inputs)
-        probabilities = adapter.step(x, views).float().softmax(1)
-        confidences, predictions = (found.cpu() for found in probabilities.max(1))
+        probabilities = adapter.step(x, views).float().softmax(1).cpu()
         outcome.seconds += time.perf_counter() - started
 
+        predictions = outcome.note_predictions(torch.from_numpy(batch.places), probabilities)
+        if self.compares and outcome.frozen is not None:
+            outcome.frozen.view(-1)[batch.places] = torch.tensor(adapter.frozen_predictions(x), dtype=torch.int32)
         outcome.parts = dict(Counter(outcome.parts) + Counter(adapter.parts))
-        outcome.predictions.view(-1)[batch.places] = predictions.int()
-        outcome.confidences.view(-1)[batch.places] = confidences
         wrong = None if labels is None else predictions.numpy() != labels[batch.places % len(labels)]
         outcome.note_batch(
             segment=block.segments.start,
@@ -136,8 +135,16 @@ class Loop:
             agreement=adapter.health.agreement if adapter.method.adapts else None,
             spread=adapter.health.spread if adapter.method.adapts else None,
         )
-        outcome.seen = _chained(outcome.seen, keys)
-        outcome.block, outcome.batch = (batch.block + 1, 0) if batch.is_last else (batch.block, batch.number + 1)
+
+    def _compare_the_rest(self) -> None:
+        """A checkpoint may come from a run that had no need of the frozen model's predictions."""
+        outcome, classifier = self.outcome, self.adapter.recipe.classifier
+        if outcome.frozen is None:
+            outcome.frozen = torch.full_like(outcome.predictions, NO_PREDICTION)
+        is_lacking = (outcome.frozen == NO_PREDICTION) & (outcome.predictions != NO_PREDICTION)
+        for places in self.reader.dataset.chunks(np.flatnonzero(is_lacking.numpy())):
+            x = to_tensor(self.reader.pixels(places), self.adapter.device)
+            outcome.frozen.view(-1)[places] = classifier(x).argmax(1).int().cpu()
 
     def save(self) -> None:
         self._has_unsaved_steps = False

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from dtape_cli.cache.projections import Projections
 from dtape_cli.datasets.base import Shift
-from dtape_cli.datasets.dataset import Dataset
+from dtape_cli.datasets.dataset import UNREADABLE, Dataset
 from dtape_cli.datasets.pixels import Rows
 from dtape_cli.diffusion.settings import PRECISIONS, Sampler
 from dtape_cli.experiment.records import Record
@@ -27,6 +27,7 @@ def precisions_used(
         index = projections.store(sampler).index
         for shift in dict.fromkeys(shifts):
             keys = dataset.keys(shift)
+            keys = keys[keys != UNREADABLE]
             used |= index.precisions(keys)
             if not index.holds(keys).all():
                 used.add(projections.projector.backend(sampler).precision_for(sampler))

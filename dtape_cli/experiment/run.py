@@ -5,29 +5,34 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
+
+import numpy as np
 
 from dtape_cli.adapter.adapter import Adapter
 from dtape_cli.adapter.recipe import Recipe
+from dtape_cli.cache.export import export_pictures
 from dtape_cli.cache.planning import Plan
 from dtape_cli.classifiers.loading import LoadedClassifier
-from dtape_cli.classifiers.weights import serialise_weights
-from dtape_cli.datasets.classes import Classes
+from dtape_cli.datasets.classes import UNLABELLED, Classes
 from dtape_cli.datasets.dataset import Dataset
 from dtape_cli.datasets.pixels import Rows, image_keys
 from dtape_cli.devices import describe_device
 from dtape_cli.errors import UserError
 from dtape_cli.experiment.carrying import CarriedState
-from dtape_cli.experiment.gallery import collect_gallery, write_gallery
-from dtape_cli.experiment.loop import CHECKPOINT, Loop, Outcome
-from dtape_cli.experiment.predictions import predictions_csv
+from dtape_cli.experiment.gallery import collect_examples, collect_gallery, write_gallery
+from dtape_cli.experiment.loop import CHECKPOINT, Loop
+from dtape_cli.experiment.outcome import Outcome
+from dtape_cli.experiment.outputs import Outputs
+from dtape_cli.experiment.predictions import predictions_csv, to_label_csv
 from dtape_cli.experiment.provenance import data_digest, describe_projection, precisions_used
 from dtape_cli.experiment.reader import Reader
 from dtape_cli.experiment.records import Record, find_record, record_name, write_record
 from dtape_cli.experiment.saving import choose_saved_model
 from dtape_cli.experiment.streams import Stream
-from dtape_cli.files import Output, require_writable
+from dtape_cli.experiment.summary import measure_drift, summarise
+from dtape_cli.experiment.verdict import Comparison, verdict
+from dtape_cli.files import Output, require_writable, staged_folder
 from dtape_cli.workspace import Workspace
 
 
@@ -43,7 +48,9 @@ class Run:
     confirm_long_job: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
-        self.labels: Rows | None = None if self.classes.labels is None else self.classes.labels[self.dataset.rows]
+        self.any_labels = None if self.classes.labels is None else self.classes.labels[self.dataset.rows]
+        is_labelled = self.any_labels is not None and UNLABELLED not in self.any_labels
+        self.labels: Rows | None = self.any_labels if is_labelled else None  # only where every image has one
         if self.stream.setting == "correlated" and self.labels is None:
             raise UserError("The correlated setting sorts images by class, so it needs labels. Choose another.")
 
@@ -83,7 +90,7 @@ class Run:
         """All that the result depends on. That takes the key of every image."""
         dataset, shifts, recipe = self.dataset, self.stream.shifts, self.recipe
         precision = precisions_used(dataset, shifts, recipe.samplers, recipe.projections)
-        return self._describe(data_digest(dataset, shifts, self.labels), precision, origin)
+        return self._describe(data_digest(dataset, shifts, self.any_labels), precision, origin)
 
     def stored_record(self) -> Record | None:
         with self.dataset:
@@ -91,11 +98,12 @@ class Run:
                 return None
             return find_record(self.workspace.runs, self.description())
 
-    def _checkpoint_path(self, has_state: bool) -> Path:
+    def _checkpoint_path(self, outputs: Outputs) -> Path:
         """A few images name it, so that a run can start before it has read them all."""
         digest = hashlib.sha256(image_keys(self.dataset.sample(self.stream.shifts[0])).tobytes())
         digest.update(b"" if self.labels is None else self.labels.tobytes())
-        origin = "any" if has_state else None
+        digest.update(str(outputs.top_k).encode())
+        origin = "any" if outputs.state else None
         name = record_name(self._describe(digest.hexdigest(), self.recipe.projections.projector.precision, origin))
         return self.workspace.checkpoints / f"{name}.ckpt"
 
@@ -107,17 +115,18 @@ class Run:
             if old.exists():
                 old.rename(checkpoint)
 
-    def _loop(self, adapter: Adapter, state: CarriedState | None) -> Loop:
+    def _loop(self, adapter: Adapter, state: CarriedState | None, outputs: Outputs) -> Loop:
         """Ready to run, from a checkpoint if one fits."""
-        checkpoint = self._checkpoint_path(state is not None)
-        if state is None:
+        checkpoint = self._checkpoint_path(outputs)
+        if state is None and outputs.top_k == 1:
             self._adopt_version_1(checkpoint)
         origin = state.id if state else None
         played = state.lineage.segments if state and state.lineage else 0
 
         def loop_after(segments: int) -> Loop:
             stream = replace(self.stream, earlier_segments=segments)
-            return Loop(adapter, Reader(self.dataset, stream, self.labels), checkpoint, origin)
+            compares = not self.dataset.source.corruptions or outputs.predictions is not None
+            return Loop(adapter, Reader(self.dataset, stream, self.labels), checkpoint, origin, compares, outputs.top_k)
 
         saved: dict[str, Any] | None = CHECKPOINT.read_if_sound(checkpoint)
         if saved and state and state.was_written_by(f"{checkpoint.stem} {saved['origin']}"):
@@ -128,65 +137,67 @@ class Run:
             return loop_after(played)
         return loop if loop.resume(saved) else loop_after(played)
 
-    def execute(
-        self, predictions: Output | None = None, save_model: Output | None = None, state: Path | None = None
-    ) -> Record:
+    def _comparison(self, outcome: Outcome) -> Comparison:
+        """Of the first round, in which no picture has been met before."""
+        assert outcome.frozen is not None
+        labels = np.full(len(self.dataset), UNLABELLED) if self.any_labels is None else self.any_labels
+        return Comparison(outcome.frozen[0].numpy(), outcome.predictions[0].numpy(), labels)
+
+    def _galleries(self, record: Record, comparison: Comparison | None) -> Record:
+        dataset, runs, recipe = self.dataset, self.workspace.runs, self.recipe
+        examples = {}
+        if comparison:
+            examples = collect_examples(dataset, comparison, self.classes, recipe.samplers, recipe.projections)
+        if examples or not recipe.samplers:
+            return {"examples": {kind: write_gallery(runs, record, one, kind) for kind, one in examples.items()}}
+        gallery = collect_gallery(dataset, self.stream.shifts, recipe.samplers[0], recipe.projections)
+        return {"gallery": write_gallery(runs, record, gallery)}
+
+    def _write_restored(self, folder: Path, force: bool) -> None:
+        shifts, recipe = list(dict.fromkeys(self.stream.shifts)), self.recipe
+        with staged_folder(folder, force) as place:
+            export_pictures(place, self.dataset, shifts, recipe.samplers[0], recipe.projections, force)
+
+    def execute(self, outputs: Outputs | None = None) -> Record:
+        outputs = outputs or Outputs()
         require_writable(self.workspace.runs)
         adapter = Adapter.of(self.recipe)
-        carried = CarriedState(state, adapter) if state else None
+        carried = CarriedState(outputs.state, adapter) if outputs.state else None
         adapter.health.classes_may_be_few = self.stream.setting == "correlated"
         with self.dataset:
             self.plan.announce(self.confirm_long_job)
-            loop = self._loop(adapter, carried)
-            outcome = loop.run()
-            if carried:
+            loop = self._loop(adapter, carried, outputs)
+            self.outcome = outcome = loop.run()
+            if carried or outputs.restored:
                 loop.save()
             record = self.description(loop.origin)
-        record |= {"result": self._summarise(outcome, adapter), "batches": outcome.batches}
-        outputs: list[tuple[Output, bytes]] = []
-        if save_model:
+        result = summarise(outcome, adapter, self.stream, self.labels)
+        record |= {"result": result, "batches": outcome.batches}
+
+        files: list[tuple[Output, bytes]] = []
+        if outputs.model:
             saved = choose_saved_model(adapter, self.dataset, self.stream, outcome, self.labels)
-            record["result"]["saved_model"] = saved.describe()
-            outputs.append((save_model, serialise_weights(saved.model.net, self.classifier.preprocessing.in_full())))
-        if predictions:
-            outputs.append((predictions, predictions_csv(self.dataset, self.stream, outcome, self.classes)))
-        if self.recipe.samplers and self.keeps_gallery:
-            gallery = collect_gallery(
-                self.dataset, self.stream.shifts, self.recipe.samplers[0], self.recipe.projections
-            )
-            record["gallery"] = write_gallery(self.workspace.runs, record, gallery)
+            result["saved_model"] = saved.describe()
+            files += self.classifier.saved_files(saved.model, outputs.model)
+        if outputs.predictions:
+            files.append((outputs.predictions, predictions_csv(self.dataset, self.stream, outcome, self.classes)))
+        comparison = None if self.dataset.source.corruptions else self._comparison(outcome)
+        if comparison:
+            result["verdict"] = verdict(comparison, self.classes, adapter.recipe.source.classes)
+            result["verdict"] |= measure_drift(self.recipe.classifier, self.dataset)
+            if outputs.to_label:
+                files.append((outputs.to_label, to_label_csv(self.dataset, comparison.to_label())))
+        if self.keeps_gallery:
+            record |= self._galleries(record, comparison)
         path = write_record(self.workspace.runs, record, describe_device(adapter.device))
+
         with ExitStack() as unfinished:
-            for output, content in outputs:
+            for output, content in files:
                 unfinished.enter_context(output.claimed(content, self.workspace.checkpoints))
+            if outputs.restored:
+                self._write_restored(outputs.restored, outputs.force)
             if carried:
                 segments = loop.reader.stream.earlier_segments + len(self.stream.segments)
                 carried.write(segments, f"{loop.checkpoint.stem} {loop.origin}")
             loop.checkpoint.unlink(missing_ok=True)
         return record | {"path": str(path)}
-
-    def _summarise(self, outcome: Outcome, adapter: Adapter) -> Record:
-        segments: list[Record] = [
-            {
-                **segment.shift._asdict(),
-                "round": segment.round,
-                "count": len(predicted),
-                "error": None if self.labels is None else 100 * int((predicted != self.labels).sum()) / len(predicted),
-            }
-            for segment, predicted in zip(self.stream.segments, outcome.predictions.numpy(), strict=True)
-        ]
-
-        def mean(some: list[Record]) -> float | None:
-            return None if self.labels is None else fmean(segment["error"] for segment in some)
-
-        result = {"method": self.recipe.method.name, "setting": self.stream.setting, "mean_error": mean(segments)}
-        if self.stream.setting == "gradual":
-            result["mean_error_at_5"] = mean([segment for segment in segments if segment["severity"] == 5])
-        watched = adapter.health
-        health = {"agreement": watched.agreement, "spread": watched.spread, "collapsed": watched.collapsed}
-        return result | {
-            "seconds": outcome.seconds,
-            "segments": segments,
-            "health": health if adapter.method.adapts else None,
-            "parts": {part: 100 * count / outcome.predictions.numel() for part, count in outcome.parts.items()},
-        }

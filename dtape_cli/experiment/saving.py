@@ -13,7 +13,7 @@ from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.datasets.dataset import Dataset
 from dtape_cli.datasets.pixels import Rows
 from dtape_cli.devices import to_tensor
-from dtape_cli.experiment.loop import Outcome
+from dtape_cli.experiment.outcome import NO_PREDICTION, Outcome
 from dtape_cli.experiment.reader import Reader
 from dtape_cli.experiment.streams import Stream, default_batch_size
 from dtape_cli.methods.registry import choose_method
@@ -42,10 +42,16 @@ def _batches(dataset: Dataset, stream: Stream, places: Rows, device: torch.devic
     return (to_tensor(reader.pixels(some), device) for some in np.array_split(places, count))
 
 
-def _latest_places(dataset: Dataset, stream: Stream) -> Rows:
+def _some_positions(outcome: Outcome, count: int, rng: np.random.Generator) -> Rows:
+    """Of pictures that were not passed over."""
+    positions = rng.permutation(outcome.predictions.shape[1])
+    return np.asarray(positions[outcome.predictions[0].numpy()[positions] != NO_PREDICTION][:count])
+
+
+def _latest_places(dataset: Dataset, stream: Stream, outcome: Outcome) -> Rows:
     """In the last segment, or in the whole mixture in the mixed setting."""
     rng, numbers = np.random.default_rng(0), stream.blocks[-1].segments
-    positions = rng.permutation(len(dataset))[: -(-IMAGES_FOR_STATISTICS // len(numbers))]
+    positions = _some_positions(outcome, -(-IMAGES_FOR_STATISTICS // len(numbers)), rng)
     return rng.permutation(np.concatenate([number * len(dataset) + positions for number in numbers]))
 
 
@@ -65,7 +71,7 @@ def choose_saved_model(
 ) -> SavedModel:
     """Labels judge, where there are any. Otherwise the default method does, since it does no harm."""
     source, device = adapter.recipe.classifier, adapter.device
-    adapted = adapter.method.export(_batches(dataset, stream, _latest_places(dataset, stream), device))
+    adapted = adapter.method.export(_batches(dataset, stream, _latest_places(dataset, stream, outcome), device))
     adapted.use_bf16 = False
     models: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {"source": source}
     is_changed = not _is_unchanged(adapted, source)
@@ -75,7 +81,7 @@ def choose_saved_model(
             models["referee"] = partial(_referee(adapter).step, views=[])
 
     numbers = list({segment.shift: number for number, segment in enumerate(stream.segments)}.values())
-    positions = np.random.default_rng(0).permutation(len(dataset))[: -(-IMAGES_FOR_JUDGING // len(numbers))]
+    positions = _some_positions(outcome, -(-IMAGES_FOR_JUDGING // len(numbers)), np.random.default_rng(0))
     found: dict[str, list[int]] = {name: [] for name in models}
     for number in numbers:
         for x in _batches(dataset, stream, number * len(dataset) + positions, device):

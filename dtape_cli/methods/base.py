@@ -29,6 +29,7 @@ class Method(nn.Module):
         super().__init__()
         self.model = model  # the network that `export` starts from
         self.parts_in_use: dict[str, int] = {}  # if it has a choice: the images of the last batch that each served
+        self.frozen_logits: Tensor | None = None  # for the last batch, if it computed them anyway
         self.is_learning = True  # False in a step whose changes will be undone, so it may leave the learning out
 
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:

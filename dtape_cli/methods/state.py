@@ -10,7 +10,7 @@ from dtape_cli.methods.base import Method
 
 State = dict[str, Any]
 
-NOT_STATE = frozenset([*vars(nn.Module()), "is_learning"])
+NOT_STATE = frozenset([*vars(nn.Module()), "is_learning", "frozen_logits"])
 
 
 def _is_plain(value: object) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dtape_cli.checkpoints import Format
 from dtape_cli.datasets.base import Shift, Source
+from dtape_cli.datasets.dataset import Dataset
 from dtape_cli.datasets.pixels import Pixels, allocate, image_keys
 from dtape_cli.devices import to_tensor
 from dtape_cli.diffusion.reference import Reference, measure_reference
@@ -29,7 +30,7 @@ TRAINING = Format("training", 1)
 USUAL_SIZE, LARGEST_OWN_SIZE, SMALLEST_SIZE = 224, 256, 8
 FEWEST_IMAGES, MOST_HELD_OUT = 8, 16
 MOST_BYTES = 10**9
-READING_SHARE, IMAGES_A_READ = 0.2, 64  # of the time; large photographs are slow to decode
+READING_SHARE = 0.2  # of the time; large photographs are slow to decode
 CLOSING_SHARE, CLOSING_SECONDS = 0.1, 8  # the lesser is kept for starting up, scoring and writing
 
 
@@ -56,16 +57,19 @@ def _choose_size(source: Source, size: int | None) -> int:
     return size
 
 
-def _read(source: Source, size: int, most: int, deadline: float) -> Pixels:
-    """In a random order, so that any first part stands for the whole."""
+def _read(source: Source, size: int, most: int, deadline: float) -> tuple[Pixels, int]:
+    """In a random order, so that any first part stands for the whole. Also gives how many files that took."""
     rows = np.random.default_rng(0).permutation(source.count)[:most]
-    pixels = allocate(len(rows), size, source.name)
-    for start in range(0, len(rows), IMAGES_A_READ):
-        end = start + IMAGES_A_READ
-        pixels[start:end] = source.read(Shift(), rows[start:end], size)
+    dataset = Dataset(source, size, passes_over_unreadable=True).with_rows(rows)
+    pixels, count, tried = allocate(len(rows), size, source.name), 0, 0
+    for positions in dataset.chunks():
+        chunk = dataset.read(Shift(), positions)[dataset.is_readable(Shift(), positions)]
+        pixels[count : count + len(chunk)] = chunk
+        count += len(chunk)
+        tried += len(positions)
         if time.monotonic() > deadline:
-            return pixels[:end]
-    return pixels
+            break
+    return pixels[:count], tried
 
 
 def _write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
@@ -81,7 +85,7 @@ def _optimise(trainer: Trainer, started: float, seconds: float, checkpoint: Path
         return time.monotonic()
 
     saved_at = save()
-    progress = Progress("Training", round(seconds), int(saved_at - started), "second")
+    progress = Progress("Training, in seconds", round(seconds), int(saved_at - started))
     with progress, deferred_interrupts() as interrupts:
         while not interrupts:
             elapsed = time.monotonic() - started
@@ -108,12 +112,12 @@ def train(
     checkpoint = folder / CHECKPOINT
     saved = None if force else TRAINING.read_if_sound(checkpoint)
     if saved:
-        pixels = _read(source, size, saved["images"], float("inf"))
+        pixels, tried = _read(source, size, saved["images"], float("inf"))
         started = time.monotonic() - saved["seconds"]
     else:
         require_empty_folder(folder, force or checkpoint.exists())
         most = max(FEWEST_IMAGES, MOST_BYTES // (3 * size**2))
-        pixels = _read(source, size, most, started + READING_SHARE * 60 * minutes)
+        pixels, tried = _read(source, size, most, started + READING_SHARE * 60 * minutes)
     digest = digest_of([image_keys(pixels).tobytes().hex(), seed])
     if saved and saved["digest"] != digest:
         raise UserError(f"{folder} has a training on other images, size or seed. Add `force` to start afresh.")
@@ -125,7 +129,7 @@ def train(
         trainer.load_state(saved["trainer"])
         log.info(f"Resuming after step {trainer.steps:,}.")
     reference = Reference.from_tensors(saved["reference"]) if saved else measure_reference(pixels)
-    header = {"digest": digest, "images": len(pixels) + len(held_out), "reference": reference.tensors()}
+    header = {"digest": digest, "images": tried, "reference": reference.tensors()}
     seconds = 60 * minutes - min(CLOSING_SHARE * 60 * minutes, CLOSING_SECONDS)
     _optimise(trainer, started, seconds, checkpoint, header)
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.optimize import nnls
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -46,6 +45,8 @@ def _distance_from_source(means: Tensor, energies: Tensor) -> float:
 
 def _unexplained(means: Tensor, energies: Tensor, predicted: Tensor) -> float:
     """The distance that is left under the best mix of the predicted classes, less the sampling noise."""
+    from scipy.optimize import nnls  # slow to import, and some classifiers never need it
+
     members = F.one_hot(predicted.unique(return_inverse=True)[1]).T.float()
     members /= members.sum(1, keepdim=True)
     # The least squares of the divergence's expansion, with a heavy row that makes the shares add up to 1.

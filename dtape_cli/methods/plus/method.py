@@ -105,6 +105,7 @@ class DtapePlus(Method):
         """Choose the parts anew from these images, and return their logits."""
         self.statistics, self.weights = "stored", {}
         frozen = read(self.frozen, x)
+        self.frozen_logits = frozen.logits
         if self.has_statistics and self.is_guarded and judging.is_quiet(frozen):
             return frozen.logits
         views = self.views.plain(x, projections)
