@@ -89,8 +89,7 @@ def staged_folder(folder: Path, force: bool) -> Iterator[Path]:
     if force:
         yield folder
         return
-    folder = folder.resolve()
-    staging = folder.with_name(f".{folder.name}.writing")
+    staging = folder / f".{'0' * 32}.partial"
     if staging.exists():
         shutil.rmtree(staging)
     yield staging

@@ -220,7 +220,7 @@ def test_restored_pictures_are_the_projections_and_replace_nothing(dtape, pets, 
     dtape(*job, "--restored", tmp_path / "out")
     assert Image.open(tmp_path / "out/day2/a.png.png").tobytes() in dtape.projections().values()
     assert "--force" in dtape.error(*job, "--restored", tmp_path / "out")
-    assert not list(tmp_path.glob(".*"))
+    assert not list(tmp_path.rglob(".*"))
 
 
 def test_heic_is_read_upright():

@@ -62,7 +62,7 @@ def test_the_page_runs_as_written(tmp_path, monkeypatch):
     for line in "".join(python_blocks(PAGE, "sh")).splitlines():
         shown = dtape(*shlex.split(line.replace("--minutes 10", "--minutes 0.5"))[1:]).stdout
         verdicts += [row for row in shown.splitlines() if row.startswith("Verdict")]
-        if "--to-label" in line:
+        if "--to-label sample.csv" in line:
             rows = [f"{row['path']},{CLASSES[int(row['path'][:2]) % 3]}" for row in read_csv(Path("sample.csv"))]
             Path("sample.csv").write_text("\n".join(["path,label", *rows]))
     assert verdicts[:2] == ["Verdict: unknown.", "Verdict: adapting helps."]

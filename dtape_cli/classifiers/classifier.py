@@ -11,6 +11,8 @@ from dtape_cli.classifiers.preprocessing import Preprocessing
 from dtape_cli.datasets.pixels import LUMA
 from dtape_cli.errors import UserError, first_line, is_out_of_memory
 
+SMALLER, SMALLEST = 5 / 7, 1 / 2  # of its own size, at which a classifier that takes them may be shown images
+
 
 def unwrap(net: nn.Module) -> nn.Module:
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in net.modules()):
@@ -59,6 +61,7 @@ class Classifier(nn.Module):
         self.layout = torch.contiguous_format
         self.is_grey = False
         self.takes_one_image = True  # not if it squeezes the batch away
+        self.takes_smaller_images = False
         self.takes_bf16 = True
         self.has_gradients = True
         self.is_random = False  # even in eval mode

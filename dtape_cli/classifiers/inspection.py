@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtape_cli.classifiers.classifier import Classifier
+from dtape_cli.classifiers.classifier import SMALLER, SMALLEST, Classifier
 from dtape_cli.classifiers.copying import frozen_copy
 from dtape_cli.devices import has_fast_bf16
 from dtape_cli.errors import UserError, is_out_of_memory
@@ -147,6 +147,8 @@ def inspect(model: Classifier, size: int) -> None:
         _find_head(model, ran)
         _find_stray_layer(model, trial)
         model.takes_one_image = _works(model, trial[:1])
+        sides = [round(size * scale) for scale in (SMALLER, SMALLEST)]
+        model.takes_smaller_images = all(_works(model, trial[..., :side, :side]) for side in sides)
 
         if device.type != "mps":
             _set_layout(model, torch.channels_last)

@@ -2,9 +2,10 @@
 
 import csv
 import io
-import re
+import math
 import unicodedata
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
@@ -19,7 +20,6 @@ from dtape_cli.progress import log
 from dtape_cli.text import read_text
 
 SEPARATORS = ",;\t|"
-WHOLE_NUMBER = re.compile(r"(\d+)(?:[.,]0*)?")  # a column with gaps is often saved as decimals
 MOST_SHOWN = 5
 
 
@@ -27,6 +27,15 @@ class Entry(NamedTuple):
     line: int
     image: str
     label: str
+
+
+def _number_below(end: float, text: str) -> int | None:
+    """A whole one. A column with gaps is often saved as decimals."""
+    with suppress(ValueError):
+        number = float(text.removesuffix(",0"))
+        if number.is_integer() and 0 <= number < end:
+            return int(number)
+    return None
 
 
 def _entries(path: Path) -> tuple[str, list[Entry]]:
@@ -84,9 +93,11 @@ def _rows_of(entries: list[Entry], key: str, source: Source, path: Path) -> dict
         raise UserError(f"{source.name} is an array, so {path} must name its images by 'index', from 0.")
     finder, found = _Finder(source), {}
     for entry in entries:
-        number = WHOLE_NUMBER.fullmatch(entry.image)
-        rows = {int(number[1])} if number and int(number[1]) < source.count else set()
-        rows = finder.rows(entry.image) if key == "path" else rows
+        if key == "path":
+            rows = finder.rows(entry.image)
+        else:
+            number = _number_below(source.count, entry.image)
+            rows = set() if number is None else {number}
         if len(rows) > 1:
             raise UserError(f"Line {entry.line} of {path}: '{entry.image}' fits {len(rows)} images. Give its folder.")
         if rows:
@@ -108,15 +119,14 @@ def _outputs_of(entries: list[Entry], outputs: int, names: ClassNames | None, pa
         return Classes(None, names.shown, by_name)
     found: dict[str, int] = {}
     for label in written:
-        if names and not WHOLE_NUMBER.fullmatch(label):
-            found |= outputs_by_name([label], names) or {}
-        elif (number := WHOLE_NUMBER.fullmatch(label)) and int(number[1]) < outputs:
-            found[label] = int(number[1])
+        number = _number_below(outputs, label)
+        found |= (outputs_by_name([label], names) or {}) if number is None else {label: number}
     if len(found) == len(written):
         return Classes(None, names.shown if names else {}, found)
 
     distinct = sorted({label.casefold() for label in written})
-    if names is None and len(distinct) == outputs and not any(map(WHOLE_NUMBER.fullmatch, written)):
+    are_words = all(_number_below(math.inf, label) is None for label in written)
+    if names is None and len(distinct) == outputs and are_words:
         in_order = {label: distinct.index(label.casefold()) for label in written}
         return Classes(None, dict(enumerate(distinct)), in_order, "sorted order")
     unknown = next(entry for entry in entries if entry.label not in found)

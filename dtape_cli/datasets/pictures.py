@@ -61,7 +61,7 @@ def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
             yield file
     except Image.DecompressionBombError as error:
         raise UserError(f"{path} has more than {MOST_PIXELS:,} pixels. Shrink it, or move it away.") from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         raise UnreadableError(
             f"Cannot read the image {path} ({first_line(error)}). Save it again as PNG or JPEG, or move it away."
         ) from error

@@ -1,7 +1,7 @@
 """What a method is."""
 
 from collections.abc import Iterable, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -31,6 +31,11 @@ class Method(nn.Module):
         self.parts_in_use: dict[str, int] = {}  # if it has a choice: the images of the last batch that each served
         self.frozen_logits: Tensor | None = None  # for the last batch, if it computed them anyway
         self.is_learning = True  # False in a step whose changes will be undone, so it may leave the learning out
+
+    @classmethod
+    def defaults_for(cls, model: Classifier) -> dict[str, Any]:
+        """Options whose default is another for this classifier."""
+        return {}
 
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
         """Return logits for the images `x`, and learn from them. `views` are their projections."""

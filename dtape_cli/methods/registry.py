@@ -45,8 +45,12 @@ class MethodChoice:
     given: dict[str, Any]
     code_digest: str | None = None  # of a user's file
 
+    def _defaults_for(self, model: Classifier) -> dict[str, Any]:
+        own = default_options(self.kind)
+        return own | {key: value for key, value in self.kind.defaults_for(model).items() if key in own}
+
     def options_for(self, model: Classifier) -> dict[str, Any]:
-        options = default_options(self.kind)
+        options = self._defaults_for(model)
         if "lr" in options and self.code_digest is None and not batch_norms(model):
             options["lr"] = float(f"{options['lr'] * RATE_WITHOUT_BATCH_NORM:g}")
         return options | self.given
@@ -67,7 +71,7 @@ class MethodChoice:
         return self.kind(own, **domain, **self.options_for(model))
 
     def describe(self, model: Classifier) -> dict[str, Any]:
-        options, defaults = self.options_for(model), default_options(self.kind)
+        options, defaults = self.options_for(model), self._defaults_for(model)
         changed = [f"{key}={value}" for key, value in options.items() if value != defaults[key]]
         return {
             "name": self.name,

@@ -10,6 +10,7 @@ from dtape_cli.datasets.corruptions.levels import Level
 from dtape_cli.datasets.pixels import LUMA, Pixels
 
 WATER, MUD = np.array([175, 238, 238]) / 255, np.array([63, 42, 20]) / 255
+LARGE_FROST_CONTRAST = 0.65  # at which ResNet-50 errs about as often as under the photographs of frost
 
 
 def snow(x: Floats, level: Level, rng: Generator) -> Floats:
@@ -43,7 +44,11 @@ def frost(x: Floats, level: Level, rng: Generator) -> Floats:
     side = x.shape[1]
     pane = frost_texture(side + 352)
     corners = rng.integers(0, len(pane) - side, (len(x), 2))
-    return kept * x + added * np.stack([pane[top : top + side, left : left + side] for top, left in corners])
+    panes = np.stack([pane[top : top + side, left : left + side] for top, left in corners])
+    if level.is_large:
+        colour = panes.mean((1, 2), keepdims=True)
+        panes = colour + LARGE_FROST_CONTRAST * (panes - colour)
+    return np.asarray(kept * x + added * panes)
 
 
 def _plasma(count: int, side: int, decay: float, rng: Generator) -> Floats:

@@ -1,7 +1,7 @@
 """The method itself: judge a window of recent images, predict by what was found, and learn."""
 
 from collections.abc import Iterable, Sequence
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from dtape_cli.methods.plus.evidence import clearance
 from dtape_cli.methods.plus.judging import Finding
 from dtape_cli.methods.plus.mirror import MirrorCheck
 from dtape_cli.methods.plus.norm import STORED, AdaptiveNorm, Mixture
-from dtape_cli.methods.plus.views import Views
+from dtape_cli.methods.plus.views import Views, is_large
 from dtape_cli.methods.ranges import Amount, PositiveAmount, Share
 from dtape_cli.methods.updates import adam, follow
 
@@ -61,12 +61,13 @@ class DtapePlus(Method):
         super().__init__(model)
         self.frozen, self.student = frozen_copy(model), frozen_copy(model)
         self.frozen.use_bf16 = False  # so that staying frozen gives exactly what `source` gives
-        self.views = Views(reference, model.size, len(self.projections), equalised, matching, shift)
+        self.views = Views(model, reference, len(self.projections), equalised, matching, shift)
         self.views.to(model.mean.device)
         self.base_norm, self.balanced_norm, self.spare_norm = (AdaptiveNorm(model) for _ in range(3))
         self.teacher_norms = nn.ModuleList(AdaptiveNorm(model) for _ in range(self.views.most))
         self.student_norms = nn.ModuleList(AdaptiveNorm(model) for _ in range(self.views.most))
         self.mirror_check = MirrorCheck(model.classes).to(model.mean.device)
+        self.is_large = is_large(model)
         self.has_statistics = bool(batch_norms(model))
         weights = torch.cat([model.mean.new_zeros(1), *(parameter.flatten() for parameter in model.parameters())]).abs()
         self.learns = lr > 0 and model.has_gradients and bool(weights.any())
@@ -83,6 +84,11 @@ class DtapePlus(Method):
         self.scale = 1.0  # of the teacher's margins, against the source's
         self.statistics = "stored"  # or "balanced" or "batch"
         self.weights: dict[int, float] = {}  # of the views in use; with none, the source weights see the originals
+
+    @classmethod
+    def defaults_for(cls, model: Classifier) -> dict[str, Any]:
+        """Views of several sizes have entropies that do not compare, and a pixel's shift is nothing to them."""
+        return {"selectivity": 0.0, "shift": False} if is_large(model) else {}
 
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
         self._remember([x, *views])
@@ -108,12 +114,12 @@ class DtapePlus(Method):
         self.frozen_logits = frozen.logits
         if self.has_statistics and self.is_guarded and judging.is_quiet(frozen):
             return frozen.logits
-        views = self.views.plain(x, projections)
+        views = self.views.unshrunk(x, projections)
         finding, mixture, base = self._choose_statistics(frozen, views)
         if finding is Finding.NO_DRIFT:
             return frozen.logits
 
-        views, first = self._first_looks(views, mixture)
+        views, first = self._first_looks(self.views.shrunk(views), mixture)
         if self.updates and self.is_guarded and not self._keeps_learning(first[0], x, mixture):
             return self._judge(x, projections)
         comparable = {number: logits / self.scale for number, logits in first.items()}
@@ -128,9 +134,11 @@ class DtapePlus(Method):
 
         is_learning = self.is_learning and self.learns and (self.statistics == "batch" or not self.has_statistics)
         with torch.set_grad_enabled(is_learning):
-            second = {number: self._second_look(number, views[number], mixture) for number in self.weights}
+            second = {number: self._second_look(number, views[number], mixture) for number in self._mirrored()}
         if self.is_guarded:
-            self.mirror_check.observe(self._weighted(first), self._weighted(second))
+            self.mirror_check.observe(
+                self._weighted({number: first[number] for number in second}), self._weighted(second)
+            )
         logits = self._unless_frozen_is_better(self._combined(first, second), clear, frozen, finding)
         if is_learning and self.weights:
             self._learn(logits, second)
@@ -159,11 +167,12 @@ class DtapePlus(Method):
 
     def _first_looks(self, plain: list[Tensor], mixture: Mixture) -> tuple[list[Tensor], Looks]:
         """The views are matched to the spectrum of the domain, unless one shows that they are clearer without."""
-        self.is_matching = self.statistics == "batch" and self.views.can_match(plain)
+        matchable = self.views.matchable(plain)
+        self.is_matching = self.statistics == "batch" and bool(matchable)
         views = self.views.match(plain, fit=True) if self.is_matching else plain
         looks = {number: self._first_look(number, view, mixture) for number, view in enumerate(views)}
         if self.is_matching and self.is_guarded:
-            number = self.views.most_restored(plain)
+            number = matchable[0]
             unmatched = self.spare_norm(self.model, self.views.shifted(plain[number], number), mixture)
             if judging.is_clearer(unmatched, looks[number]):
                 self.is_matching = False
@@ -211,12 +220,19 @@ class DtapePlus(Method):
         logits: Tensor = self.student_norms[number](self.student, view.flip(3) if self.mirror else view, mixture)
         return logits
 
+    def _mirrored(self) -> list[int]:
+        """The views that get a second look. Of large images, the gradients of more than one would not fit a laptop."""
+        if not self.is_large:
+            return list(self.weights)
+        return [max(self.weights, key=lambda number: (self.views.sides[number], number))]
+
     def _weighted(self, looks: Looks) -> Tensor:
-        return torch.stack([weight * looks[number].detach() for number, weight in self.weights.items()]).sum(0)
+        parts = [weight * looks[number].detach() for number, weight in self.weights.items() if number in looks]
+        return torch.stack(parts).sum(0)
 
     def _combined(self, first: Looks, second: Looks) -> Tensor:
         plain = self._weighted(first)
-        both = (plain + self._weighted(second)) / 2
+        both = (plain + self._weighted(first | second)) / 2
         return torch.where(self.mirror_check.allows(plain)[:, None], both, plain)
 
     def _norm_of_originals(self) -> AdaptiveNorm | None:
@@ -229,11 +245,11 @@ class DtapePlus(Method):
             norm = self._norm_of_originals()
             logits: Tensor = norm(self.frozen, x) if norm else self.frozen(x)
             return logits
-        views = self.views.plain(x, projections)
+        views = self.views.shrunk(self.views.unshrunk(x, projections))
         if self.is_matching:
             views = self.views.match(views, fit=False)
         first = {number: self._first_look(number, views[number]) for number in self.weights}
-        second = {number: self._second_look(number, views[number]) for number in self.weights}
+        second = {number: self._second_look(number, views[number]) for number in self._mirrored()}
         return self._combined(first, second)
 
     def _learn(self, target: Tensor, second: Looks) -> None:
@@ -260,7 +276,7 @@ class DtapePlus(Method):
         in_use = {self.views.name(number) for number in self.weights if number}
         if self.statistics != "stored":
             in_use.add(f"{self.statistics} statistics")
-        if self.is_matching and self.weights.keys() - {0}:
+        if self.is_matching and any(str(number) in self.views.matchers for number in self.weights):
             in_use.add("matching")
         if self.weights and self.updates:
             in_use.add("learning")
