@@ -49,8 +49,12 @@ def streams(options, folder):
     with np.load(options.cifar) as test:
         photos, labels = test["images"], test["labels"]
     for name, task in TASKS.items():
-        model = save_model(task, task.model(photos[TRAINING], options.seed), folder)
-        yield name, *model, *task.stream(photos[STREAM], options.seed), task.drift == "clean"
+        if options.tiles == 1 or task.head == "pooled":
+            model = save_model(task, task.model(photos[TRAINING], options.seed), folder)
+            images, classes = task.stream(photos[STREAM], options.seed)
+            yield name, *model, np.tile(images, (1, options.tiles, options.tiles, 1)), classes, task.drift == "clean"
+    if options.tiles > 1:
+        return
     for name, (classes, drift, count) in CIFAR_TASKS.items():
         rows = STREAM.start + np.flatnonzero(np.isin(labels[STREAM], classes))[:count]
         images = drifted(photos[rows], drift, np.random.default_rng(options.seed))
@@ -65,6 +69,8 @@ def main():
     parser.add_argument("cifar", type=Path, help="CIFAR-10's test set, with `images` and `labels`")
     parser.add_argument("--cifar-model", default=EMBEDDED)
     parser.add_argument("--photos", type=Path, help="clean photographs at 224 pixels, with ImageNet's labels")
+    parser.add_argument("--diffusion", help="for the default's run")
+    parser.add_argument("--tiles", type=int, default=1, help="repeat each picture both ways, to make large ones")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 
@@ -73,7 +79,8 @@ def main():
     harmed = []
     with tempfile.TemporaryDirectory() as folder:
         for name, *stream in streams(options, Path(folder)):
-            found = score(*stream, folder, Workspace.at(None).root)
+            diffusion = ("--diffusion", options.diffusion) if options.diffusion else ()
+            found = score(*stream, folder, Workspace.at(None).root, diffusion)
             errors = " | ".join(f"{error:.1f}" for error in (found.source, found.bn, found.default, found.saved))
             parts = ", ".join(part for part, share in found.parts.items() if share)
             print(f"| {name} | {len(stream[2])} | {errors} | {parts} |", flush=True)

@@ -48,7 +48,7 @@ def score(model, weights, images, labels, is_clean, folder, workdir, options=())
 
     def run(weights, *arguments):
         command = ["adapt", "--data", data, "--model", model, *(("--weights", weights) if weights else ()), *arguments]
-        command += ["--predictions", predictions, "--force", "--json", "--workdir", workdir]
+        command += ["--predictions", predictions, "--force", "--json", "--workdir", workdir, "--size", images.shape[1]]
         done = CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False)
         assert done.exit_code == 0, done.stderr
         predicted = np.loadtxt(predictions, delimiter=",", skiprows=1, usecols=1, ndmin=1)
