@@ -10,11 +10,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from dtape_cli.experiment.learner import Learner
 from typer.testing import CliRunner
 
 from dtape_cli import assets
 from dtape_cli.cli.app import app
-from dtape_cli.experiment.learner import Learner
 
 
 def main() -> None:

@@ -14,9 +14,8 @@ import numpy as np
 from scipy import ndimage
 
 from dtape_cli.datasets.corruptions import corrupt
-from dtape_cli.datasets.corruptions.levels import LARGEST_SMALL
 from dtape_cli.datasets.depth import to_uint8
-from dtape_cli.datasets.names import VALIDATION_CORRUPTIONS
+from dtape_cli.datasets.names import LARGEST_SMALL, VALIDATION_CORRUPTIONS
 from dtape_cli.datasets.pixels import LUMA, Pixels
 
 

@@ -1,3 +1,4 @@
+import copy
 import csv
 import json
 import os
@@ -10,13 +11,15 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
+from torch import nn
 from typer.testing import CliRunner
 
 from dtape_cli.cache.shards import read_images, read_shard, shard_paths
 from dtape_cli.cli.app import app
 from dtape_cli.datasets.base import Shift
 from dtape_cli.datasets.pixels import image_keys
-from dtape_cli.methods.registry import built_in
+from dtape_cli.diffusion.reference import sample_reference
+from dtape_cli.methods.registry import built_in, choose_method
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -28,6 +31,23 @@ TWO = (*NOISE, "--corruption", "fog")
 def cheap(method):
     """The method, with a sampler that needs no diffusion model if it projects at all."""
     return ("--method", method, *(("--sampler", "blur") if built_in(method).projections else ()))
+
+
+def build(name, model, clean=None, **options):
+    return choose_method(name, options).build(model, sample_reference(), clean)
+
+
+def plain_copy(model):
+    model = copy.deepcopy(model).requires_grad_()
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.running_mean = layer.running_var = None
+    return model
+
+
+def assert_same_weights(ours, plain, tolerance):
+    for mine, theirs in zip(ours.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(mine, theirs, atol=tolerance, rtol=0)
 
 
 def all_pixels(dataset):

@@ -208,7 +208,7 @@ def test_the_documented_method_runs_and_learns(dtape, noisy, tmp_path):
         (("--option", "momentum=much"), "like its default"),
         (("--sampler", "fast", "--steps", 5), "has no --steps"),
         (("--alpha", 2), "out of range"),
-        (("--method", "tent", "--method", "bn"), "--method is given more than once"),
+        (("--setting", "reset", "--setting", "mixed"), "--setting is given more than once"),
         (("--lr", 0.1, "--option", "lr=0.2"), "lr is given twice"),
         (("--method", "tent", "--sampler", "paper"), "uses no projections"),
         (("--method", "tent", "--gallery"), "Leave out --gallery"),

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from helpers import assert_same_weights, build, plain_copy
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 from torchvision.transforms import InterpolationMode
@@ -14,7 +15,6 @@ from dtape_cli.classifiers.loading import load_classifier
 from dtape_cli.classifiers.statistics import blending_with_source, use_batch_statistics
 from dtape_cli.datasets.corruptions import corrupt
 from dtape_cli.devices import to_tensor
-from dtape_cli.diffusion.reference import sample_reference
 from dtape_cli.methods import augment, colour
 from dtape_cli.methods.augmentation import apply_augmentation, draw_augmentation
 from dtape_cli.methods.ensembling import Ensemble
@@ -22,10 +22,6 @@ from dtape_cli.methods.losses import cross_entropy, entropy, symmetric_cross_ent
 from dtape_cli.methods.registry import choose_method
 from dtape_cli.methods.roid import soft_likelihood_ratio
 from dtape_cli.methods.updates import restore_at_random
-
-
-def build(name, model, **options):
-    return choose_method(name, options).build(model, sample_reference())
 
 
 @pytest.mark.parametrize(
@@ -49,19 +45,6 @@ def test_losses_by_hand():
     assert symmetric_cross_entropy(one, other).item() == pytest.approx((1.262864 + 0.2 * 0.287682 + 0.8 * 1.386294) / 2)
     assert entropy(one).item() == pytest.approx(0.562335)
     assert soft_likelihood_ratio(one).item() == pytest.approx(-0.5 * math.log(3), abs=1e-4)
-
-
-def plain_copy(model):
-    model = copy.deepcopy(model).requires_grad_()
-    for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.running_mean = layer.running_var = None
-    return model
-
-
-def assert_same_weights(ours, plain, tolerance):
-    for mine, theirs in zip(ours.parameters(), plain.parameters(), strict=True):
-        torch.testing.assert_close(mine, theirs, atol=tolerance, rtol=0)
 
 
 def test_five_steps_of_dtape_match_a_plain_version(tiny_model, images, monkeypatch):
@@ -101,18 +84,6 @@ def test_five_steps_of_dtape_match_a_plain_version(tiny_model, images, monkeypat
         assert_same_weights(method.student, student, 1e-7)
         assert_same_weights(method.model, teacher, 1e-7)
     assert (method.model.net[0].weight - source.net[0].weight).abs().max() > 1e-3
-
-
-def test_tent_matches_a_plain_version(tiny_model, images):
-    method, plain = build("tent", tiny_model), plain_copy(tiny_model)
-    optimiser = torch.optim.Adam(plain.net[1].parameters(), lr=1e-3)
-    for x in images.split(50):
-        logits = plain(x)
-        torch.testing.assert_close(method(x, []), logits, atol=1e-5, rtol=0)
-        optimiser.zero_grad()
-        torch.distributions.Categorical(logits=logits).entropy().mean().backward()
-        optimiser.step()
-    assert_same_weights(method.model, plain, 1e-6)
 
 
 def test_dda_averages_the_frozen_probabilities(tiny_model, images):

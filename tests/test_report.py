@@ -173,7 +173,7 @@ def test_broken_records_do_not_stop_the_report(dtape, record, tmp_path):
 
 
 def test_reproduce_makes_four_tables_and_skips_finished_runs(dtape, models):
-    job = ("reproduce", *NOISE, "--limit", 4, "--model", f"{models}:tiny")
+    job = ("reproduce", *NOISE, "--limit", 4, "--model", f"{models}:tiny", "--shuffle")
     first = dtape(*job, "--json")
     assert first.stderr.index("roughly") < first.stderr.index("Run 1 of 15")
     second = dtape.json(*job, "--seeds", 2)

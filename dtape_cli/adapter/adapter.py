@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from dtape_cli.adapter.health import ENOUGH_IMAGES, Health
-from dtape_cli.adapter.images import Images, as_batch
+from dtape_cli.adapter.images import Images, as_batch, as_clean
 from dtape_cli.adapter.recipe import Recipe, default_method, own_classifier
 from dtape_cli.adapter.seeding import seeded_globally
 from dtape_cli.adapter.state_file import STATE, Lineage, read_state, write_state
@@ -52,6 +52,8 @@ class Adapter:
         crop: float | None = None,
         interpolation: str | None = None,
         class_subset: Sequence[int] | None = None,
+        clean: Images | None = None,
+        clean_labels: Sequence[int] | Tensor | None = None,
         batch_size: int | None = None,
         sampler: str | Sampler | None = None,
         diffusion: str | Path | None = None,
@@ -79,7 +81,13 @@ class Adapter:
             samplers = [make_sampler(sampler) if isinstance(sampler, str) else sampler]
         projections.least_in_a_shard = LEAST_IN_A_SHARD
         weakref.finalize(self, projections.flush)
-        self._start(Recipe(classifier, choice, samplers, projections, batch_size, seed, classifier_precision))
+        recipe = Recipe(classifier, choice, samplers, projections, batch_size, seed, classifier_precision)
+        if clean is not None or clean_labels is not None:
+            if clean is None or not choice.takes("clean"):
+                raise UserError("`clean` is for a method that uses source images, and `clean_labels` go with it.")
+            framing = classifier.preprocessing.framing if has_size and classifier.preprocessing else None
+            recipe.clean = as_clean(as_batch(clean, classifier.size, framing), clean_labels, classifier, batch_size)
+        self._start(recipe)
         if not has_size:
             self._framing: Framing | None = None
         self._is_normalisation_known = isinstance(model, Classifier) or mean is not None or std is not None
@@ -97,6 +105,8 @@ class Adapter:
         self._framing = preprocessing.framing if preprocessing else None
         self._is_normalisation_known = True
         self._lock = threading.RLock()
+        self.probed = PROBED
+        self._prepared: State | None = None
         self.reset()
 
     @torch.inference_mode(False)
@@ -107,8 +117,13 @@ class Adapter:
             self._frozen: list[int] = []
             self.batch_size = self.recipe.batch_size
             self.health = Health(self.recipe.source.classes)
+            if self._prepared:  # what a method gets from clean images is too costly to repeat
+                set_state(self.method, copied(self._prepared))
+                return
             with self._seeded():
-                self.method = self.recipe.build_method()
+                self.method: Method = self.recipe.build_method()
+            if self.recipe.clean and not unstorable(self.method):
+                self._prepared = copied(get_state(self.method))
 
     @property
     def parts(self) -> dict[str, int]:
@@ -140,7 +155,7 @@ class Adapter:
             known = logits if type(self.method) is Frozen else self.method.frozen_logits
             self._frozen = [] if known is None else known[-len(x) :].argmax(1).tolist()
             if learn and self.method.adapts:
-                probed = max(PROBED, ENOUGH_IMAGES - len(self.health.adapted))
+                probed = max(self.probed, ENOUGH_IMAGES - len(self.health.adapted))
                 self.health.observe(logits[:probed].argmax(1).tolist(), self.frozen_predictions(x[:probed]))
         return logits
 

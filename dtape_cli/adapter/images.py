@@ -1,15 +1,19 @@
 """From the images that a program gives to one batch."""
 
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
+from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.datasets.pictures import upright
-from dtape_cli.datasets.pixels import Framing, fit_picture
-from dtape_cli.devices import to_tensor
+from dtape_cli.datasets.pixels import Framing, fit_picture, image_keys
+from dtape_cli.devices import to_pixels, to_tensor
 from dtape_cli.errors import UserError
+from dtape_cli.methods.clean import CleanImages
 
 Images = Tensor | Image.Image | Sequence[Image.Image]
 
@@ -39,3 +43,20 @@ def as_batch(images: Images, size: int, framing: Framing | None) -> Tensor:
         raise UserError("The classifier does not say what size it takes. Give `size`, with `mean` and `std` if needed.")
     fitted = [fit_picture(upright(picture, picture), size, framing or Framing()) for picture in pictures]
     return to_tensor(np.stack(fitted))
+
+
+def as_clean(
+    images: Tensor, labels: Sequence[int] | Tensor | None, classifier: Classifier, batch_size: int | None
+) -> CleanImages:
+    pixels, device = to_pixels(images), classifier.mean.device
+    classes = None if labels is None else torch.as_tensor(labels).long().cpu()
+    is_fitting = classes is None or (
+        classes.shape == (len(pixels),) and 0 <= classes.min() <= classes.max() < classifier.classes
+    )
+    if not is_fitting:
+        raise UserError(f"Give `clean_labels` one class from 0 to {classifier.classes - 1} for each clean image.")
+    digest = hashlib.sha256(b"" if classes is None else classes.numpy().astype("<i8").tobytes())
+    digest.update(image_keys(pixels).tobytes())
+    return CleanImages(
+        lambda rows: to_tensor(pixels[rows.numpy()], device), len(pixels), classes, digest.hexdigest(), batch_size or 0
+    )

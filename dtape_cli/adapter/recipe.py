@@ -21,6 +21,7 @@ from dtape_cli.diffusion.settings import DDPM, Sampler
 from dtape_cli.digests import digest_of
 from dtape_cli.errors import require_choice
 from dtape_cli.methods.base import Method
+from dtape_cli.methods.clean import CleanImages
 from dtape_cli.methods.registry import MethodChoice
 from dtape_cli.progress import log
 
@@ -61,6 +62,7 @@ class Recipe:
     batch_size: int | None = None  # None: that of the first batch
     seed: int = 0
     classifier_precision: str = "auto"
+    clean: CleanImages | None = None
 
     def __post_init__(self) -> None:
         require_choice("classifier precision", self.classifier_precision, ("auto", "fp32", "bf16"))
@@ -74,16 +76,18 @@ class Recipe:
         return source
 
     def build_method(self) -> Method:
-        reference = self.projections.projector.reference if self.method.takes_reference else None
-        return self.method.build(self.source, reference)
+        reference = self.projections.projector.reference if self.method.takes("reference") else None
+        return self.method.build(self.source, reference, self.clean)
 
     def _reference_digest(self) -> str | None:
-        model = self.projections.projector.small_model if self.method.takes_reference else None
+        model = self.projections.projector.small_model if self.method.takes("reference") else None
         return model.digest if model else None
 
     def describe_method(self) -> dict[str, Any]:
         description = self.method.describe(self.classifier) | {"precision": "bf16" if self.source.use_bf16 else "fp32"}
         reference = self._reference_digest()
+        if self.clean:
+            description |= {"clean": self.clean.digest, "label": f"{description['label']}, with source images"}
         return description | ({"reference": reference} if reference else {})
 
     @cached_property
@@ -101,4 +105,5 @@ class Recipe:
             "set of options": method.describe(classifier)["options"],
             "sampler": [sampler.describe() for sampler in self.samplers],
             "diffusion model": self.projections.identity.digest if uses_denoiser else self._reference_digest(),
+            "set of clean images": self.clean and self.clean.digest,
         }

@@ -2,6 +2,8 @@
 
 import io
 import warnings
+import zlib
+from collections import Counter
 from typing import Any
 
 import matplotlib as mpl
@@ -12,17 +14,31 @@ from matplotlib.figure import Figure
 from dtape_cli.analysis.formats import short_name
 from dtape_cli.analysis.tables import Row, Table
 from dtape_cli.datasets.pixels import Pixels
+from dtape_cli.method_names import METHODS
+from dtape_cli.progress import log
 from dtape_cli.text import printable
 
 MOST_POINTS = 150
 STYLE: Any = {
     "svg.fonttype": "none",
+    "pdf.fonttype": 42,  # publishers refuse Type 3
     "text.parse_math": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "font.size": 9,
 }
-LINE_STYLES = ("-", "--", ":")
+LINE_STYLES = ("-", "--", ":", "-.")  # for rows of the same method
+FEWEST_BATCHES = 2  # for a chart
+COLOURS = dict(zip(METHODS, (
+    "#000000", "#7f7f7f", "#8c564b", "#1f77b4", "#17becf", "#aec7e8", "#393b79", "#2ca02c",
+    "#bcbd22", "#9467bd", "#98df8a", "#c5b0d5", "#ffbb78", "#ff7f0e", "#e377c2", "#d62728",
+), strict=True))  # fmt: skip
+
+
+def colour_of(method: str) -> Any:
+    """The same in every chart. A user's own method gets a dark one from its name."""
+    hue = zlib.crc32(method.encode(errors="replace")) / 2**32
+    return COLOURS.get(method) or mpl.colors.to_hex(tuple(mpl.colors.hsv_to_rgb((hue, 0.9, 0.55))))
 
 
 def _axes() -> Axes:
@@ -37,29 +53,33 @@ def _saved(figure: Figure, kind: str) -> bytes:
     return content.getvalue()
 
 
-def _svg_with_legend(axes: Axes, handles: list[Any], rows: list[Row]) -> bytes:
+def _with_legend(axes: Axes, handles: list[Any], rows: list[Row], kind: str) -> bytes:
     # The space keeps matplotlib from hiding a name that starts with an underscore.
     labels = [printable(f" {row.method}" + ("" if row.sampler == "none" else f" / {row.sampler}"))[:70] for row in rows]
     axes.legend(handles, labels, frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.28), ncols=3)
     axes.figure.set_size_inches(10, 3.4 + 0.2 * (len(rows) // 3))  # type: ignore[union-attr]
-    return _saved(axes.figure, "svg")  # type: ignore[arg-type]
+    return _saved(axes.figure, kind)  # type: ignore[arg-type]
 
 
 @mpl.rc_context(STYLE)
-def stream_chart(table: Table) -> bytes:
+def _stream_chart(table: Table, kind: str) -> bytes:
     """Error along the stream, averaged over seeds, and over neighbouring batches where there are many."""
     axes, handles, stream = _axes(), [], table.record["stream"]
     counts = np.array(table.record["batches"]["count"])
     starts = np.arange(0, len(counts), -(-len(counts) // MOST_POINTS))
     sizes = np.add.reduceat(counts, starts)
-    for number, row in enumerate(table.rows):
+    drawn: Counter[str] = Counter()
+    for row in table.rows:
+        method = row.records[0]["method"]["name"]
         errors = np.mean([record["batches"]["error"] for record in row.records], axis=0)
         style = {
             "linewidth": 1.2,
-            "linestyle": LINE_STYLES[number // 10 % 3],
+            "color": colour_of(method),
+            "linestyle": LINE_STYLES[drawn[method] % len(LINE_STYLES)],
             "marker": "." if len(starts) < 30 else "",
         }
-        handles += axes.plot(sizes.cumsum() - sizes / 2, np.add.reduceat(errors * counts, starts) / sizes, **style)  # type: ignore[arg-type]
+        drawn[method] += 1
+        handles += axes.plot(sizes.cumsum() - sizes / 2, np.add.reduceat(errors * counts, starts) / sizes, **style)
     names = list(dict.fromkeys(name for name, _ in stream["shifts"] if name))
     if names and stream["order"] == "standard" and stream["setting"] != "mixed" and stream["rounds"] == 1:
         edges = np.linspace(0, counts.sum(), len(names) + 1)
@@ -69,11 +89,11 @@ def stream_chart(table: Table) -> bytes:
     else:
         axes.set_xlabel("images seen")
     axes.set(ylabel="error (%)", xlim=(0, counts.sum()), ylim=(0, None))
-    return _svg_with_legend(axes, list(handles), table.rows)
+    return _with_legend(axes, list(handles), table.rows, kind)
 
 
 @mpl.rc_context(STYLE)
-def distance_chart(table: Table) -> bytes:
+def _distance_chart(table: Table, kind: str) -> bytes:
     """The paper's Figure 2."""
     axes, width, places = _axes(), 0.8 / len(table.rows), np.arange(len(table.columns))
     bars = [
@@ -82,7 +102,19 @@ def distance_chart(table: Table) -> bytes:
     ]
     axes.set_xticks(places, [printable(short_name(name)) for name in table.columns], rotation=30)
     axes.set(ylabel="A-distance", ylim=(0, 2))
-    return _svg_with_legend(axes, list(bars), table.rows)
+    return _with_legend(axes, list(bars), table.rows, kind)
+
+
+def chart(table: Table, kind: str) -> bytes | None:
+    """As svg or pdf. None where there is no more than a dot to draw."""
+    try:
+        if table.is_distance:
+            return _distance_chart(table, kind)
+        if table.has_figures and len(table.record["batches"]["count"]) >= FEWEST_BATCHES:
+            return _stream_chart(table, kind)
+    except (KeyError, TypeError, ValueError) as error:
+        log.warning(f"Left out the chart of '{table.title}': one of its records is broken ({error!r}).")
+    return None
 
 
 @mpl.rc_context(STYLE)

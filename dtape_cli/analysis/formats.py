@@ -4,14 +4,16 @@ import csv
 import io
 import re
 import unicodedata
+from collections import Counter
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from dtape_cli.analysis.tables import Cell, Table
+from dtape_cli.analysis.tables import Cell, Row, Table
 from dtape_cli.text import printable, spreadsheet_text
 
 SHORT_NAMES = {"gaussian_noise": "gauss", "gaussian_blur": "gauss blur", "brightness": "bright", "pixelate": "pixel"}
 TEXT_COLUMNS = 2
+MOST_IN_A_LABEL = 100  # characters
 NOT_COMPARABLE = "†"
 LATEX_SYMBOLS = {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
@@ -38,30 +40,63 @@ def short_name(column: str) -> str:
     return SHORT_NAMES.get(column, column.partition("_")[0])
 
 
-def grid(table: Table) -> list[list[Entry]]:
+def _figure(cell: Cell, digits: int) -> Entry:
+    if cell.mean is None:
+        return Entry("-")
+    spread = "" if cell.spread is None else f" ± {cell.spread:.{digits}f}"
+    return Entry(f"{cell.mean:.{digits}f}{spread}", cell.best or cell.tied)
+
+
+def _difference(row: Row) -> Entry:
+    return Entry("{:+.1f} [{:+.1f}, {:+.1f}]".format(*row.difference) if row.difference else "-")
+
+
+def _paper(row: Row, digits: int) -> Entry:
+    if row.paper is None:
+        return Entry("-")
+    return Entry(f"{row.paper.mean:.{digits}f}{'' if row.paper.comparable else NOT_COMPARABLE}")
+
+
+def grid(table: Table, with_time: bool = True) -> list[list[Entry]]:
     """The header, then the rows."""
-    digits = 2 if table.is_distance else 1
+    rows, digits = table.rows, 2 if table.is_distance else 1
+    columns = [
+        ("images" if table.is_distance else "method", [Entry(printable(row.method)) for row in rows]),
+        ("sampler", [Entry(printable(row.sampler)) for row in rows]),
+    ]
+    for name in table.columns:
+        columns.append((printable(short_name(name)), [_figure(row.cells[name], digits) for row in rows]))
+    if table.against:
+        columns.append((printable(f"vs {table.against.method}"), [_difference(row) for row in rows]))
+    for name in table.measures:
+        columns.append((name, [_figure(row.measures[name], 2 if name == "NLL" else 1) for row in rows]))
+    if any(row.paper for row in rows):
+        columns.append(("paper", [_paper(row, digits) for row in rows]))
+    columns.append(("seeds", [Entry(str(len(row.records))) for row in rows]))
+    if with_time and not table.is_distance:
+        columns.append(("seconds", [Entry(f"{row.seconds or 0:.1f}") for row in rows]))
+    return [list(line) for line in zip(*([Entry(name), *entries] for name, entries in columns), strict=True)]
 
-    def figure(cell: Cell) -> Entry:
-        if cell.mean is None:
-            return Entry("-")
-        return Entry(
-            f"{cell.mean:.{digits}f}" + ("" if cell.spread is None else f" ± {cell.spread:.{digits}f}"), cell.best
-        )
 
-    has_paper, has_time = any(row.paper for row in table.rows), not table.is_distance
-    header = ["images" if table.is_distance else "method", "sampler", *map(short_name, table.columns)]
-    lines = [[Entry(name) for name in (*header, *["paper"] * has_paper, "seeds", *["seconds"] * has_time)]]
-    for row in table.rows:
-        paper = f"{row.paper.mean:.{digits}f}{'' if row.paper.comparable else NOT_COMPARABLE}" if row.paper else "-"
-        after = (*[paper] * has_paper, str(len(row.records)), *[f"{row.seconds or 0:.1f}"] * has_time)
-        names = Entry(printable(row.method)), Entry(printable(row.sampler))
-        lines.append([*names, *map(figure, row.cells.values()), *map(Entry, after)])
-    return lines
+def labels(tables: list[Table]) -> list[str]:
+    """A name for each, for LaTeX to refer to and for its chart's file."""
+    counts: Counter[str] = Counter()
+    found = []
+    for table in tables:
+        classifier = (table.record["classifier"] or {}).get("name", "")
+        words = re.findall("[a-z0-9]+", f"{table.data} {classifier} {table.record['stream']['setting']}".lower())
+        label = "-".join(words)[-MOST_IN_A_LABEL:]
+        counts[label] += 1
+        found.append(label if counts[label] == 1 else f"{label}-{counts[label]}")
+    return found
 
 
 def notes(table: Table, with_digests: bool = True) -> str:
     found = [table.subject(with_digests)]
+    if any(cell.tied for row in table.rows for cell in row.cells.values()):
+        found.append("The lowest error is marked, and so is any that cannot be told from it.")
+    if table.against:
+        found.append("Differences in the mean have 95% intervals, paired by picture.")
     if any(len(row.records) > 1 and row.cells["mean"].spread is None for row in table.rows):
         found.append("A row without ± came out alike for every seed; shuffling lets the seed vary the order.")
     if any(row.paper and row.paper.comparable for row in table.rows):
@@ -99,12 +134,13 @@ def _latex_text(text: str) -> str:
     return "".join(map(symbol, unicodedata.normalize("NFC", text)))
 
 
-def as_latex(table: Table) -> str:
+def as_latex(table: Table, label: str) -> str:
+    lines = grid(table, with_time=False)
     header, *rows = (
         " & ".join(rf"\textbf{{{_latex_text(e.text)}}}" if e.best else _latex_text(e.text) for e in line) + r" \\"
-        for line in grid(table)
+        for line in lines
     )
-    alignment = "l" * TEXT_COLUMNS + "r" * (len(grid(table)[0]) - TEXT_COLUMNS)
+    alignment = "l" * TEXT_COLUMNS + "r" * (len(lines[0]) - TEXT_COLUMNS)
     tabular = [
         rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
@@ -116,13 +152,14 @@ def as_latex(table: Table) -> str:
     ]
     if len(alignment) > 8:
         tabular = [r"\resizebox{\linewidth}{!}{%", *tabular, "}"]
-    caption = rf"\caption{{{_latex_text(f'{printable(table.title)}. {notes(table)}')}}}"
+    caption = rf"\caption{{{_latex_text(f'{printable(table.title)}. {notes(table, with_digests=False)}')}}}"
     return "\n".join(
         [
             r"% Needs \usepackage{booktabs,graphicx}",
             r"\begin{table}[htbp]",
             r"\centering",
             caption,
+            rf"\label{{tab:{label}}}",
             *tabular,
             r"\end{table}",
         ]
@@ -144,10 +181,13 @@ def as_csv(tables: list[Table]) -> str:
             line |= {"images": stream["count"], "classifier": classifier.get("name"), "seeds": len(row.records)}
             line |= {"seconds": row.seconds, "paper": row.paper and row.paper.mean}
             line |= {"paper_comparable": row.paper and row.paper.comparable}
-            line |= {column: cell.mean for column, cell in row.cells.items()}
-            lines.append(
-                line | {f"{column} spread": c.spread for column, c in row.cells.items() if c.spread is not None}
-            )
+            cells = row.cells | {name: row.measures[name] for name in table.measures}
+            line |= {column: cell.mean for column, cell in cells.items()}
+            line |= {f"{column} spread": cell.spread for column, cell in cells.items() if cell.spread is not None}
+            if table.against and row.difference:
+                line["against"] = table.against.method
+                line |= {f"difference {key}": value for key, value in row.difference._asdict().items()}
+            lines.append(line)
 
     def guarded(value: object) -> object:
         return spreadsheet_text(printable(value)) if isinstance(value, str) else value
@@ -167,6 +207,7 @@ def as_json(tables: list[Table]) -> dict[str, Any]:
                 "title": table.title,
                 "stream": table.record["stream"] | {"data": table.data},
                 "classifier": table.record["classifier"],
+                "against": table.against and table.against.method,
                 "rows": [
                     {
                         "method": row.method,
@@ -175,6 +216,8 @@ def as_json(tables: list[Table]) -> dict[str, Any]:
                         "seconds": row.seconds,
                         "paper": row.paper and row.paper._asdict(),
                         "cells": {column: asdict(cell) for column, cell in row.cells.items()},
+                        "measures": {name: asdict(row.measures[name]) for name in table.measures},
+                        "difference": row.difference and row.difference._asdict(),
                     }
                     for row in table.rows
                 ],

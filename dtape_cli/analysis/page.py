@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from PIL import Image
 
-from dtape_cli.analysis.figures import distance_chart, stream_chart
+from dtape_cli.analysis.figures import chart
 from dtape_cli.analysis.formats import TEXT_COLUMNS, grid, notes, short_name
 from dtape_cli.analysis.tables import Table
 from dtape_cli.analysis.wording import verdict_sentences
@@ -17,8 +17,6 @@ from dtape_cli.experiment.gallery import Gallery, read_gallery
 from dtape_cli.experiment.records import Record, row_key
 from dtape_cli.progress import log
 from dtape_cli.text import printable
-
-FEWEST_BATCHES = 2  # for a chart
 
 
 def _data_url(kind: str, content: bytes) -> str:
@@ -32,14 +30,8 @@ def _png(pixels: Any) -> str:
 
 
 def _chart(table: Table) -> str | None:
-    is_single_dot = not table.is_distance and len(table.record.get("batches", {}).get("count", (0, 0))) < FEWEST_BATCHES
-    if table.rows[0].cells["mean"].mean is None or is_single_dot:
-        return None
-    try:
-        return _data_url("svg+xml", (distance_chart if table.is_distance else stream_chart)(table))
-    except (KeyError, TypeError, ValueError) as error:
-        log.warning(f"Left out the chart of '{table.title}': one of its records is broken ({error!r}).")
-        return None
+    drawn = chart(table, "svg")
+    return _data_url("svg+xml", drawn) if drawn else None
 
 
 def _shown(title: str, gallery: Gallery, caption: Callable[[str], str] = printable) -> dict[str, Any]:

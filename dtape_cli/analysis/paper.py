@@ -59,14 +59,13 @@ def _is_the_papers_set_up(record: Record, corruptions: list[str]) -> bool:
         stream["batch_size"],
         stream["rounds"],
         stream["order"],
-        stream["shuffled"],
     )
     model = (classifier["name"], classifier["size"], set(classifier["mean"]), set(classifier["std"]))
     sampler = projection and (projection["label"], projection["diffusion"])
     faithful = FAITHFUL_SAMPLERS.get(record["method"]["name"])
     return bool(
         stream["official"]
-        and protocol == (list(CORRUPTIONS), 10_000, 200, 1, "standard", False)
+        and protocol == (list(CORRUPTIONS), 10_000, 200, 1, "standard")
         and model == ("robustbench:Standard", 32, {0}, {1})
         and sampler == (faithful and (faithful, DDPM))
     )

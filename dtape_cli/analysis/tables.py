@@ -3,18 +3,23 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import PureWindowsPath
-from statistics import fmean
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from dtape_cli.analysis.columns import further_measures, mean_of, segments_by_column, values_by_row
+from dtape_cli.analysis.pairing import Difference, Sample, difference
 from dtape_cli.analysis.paper import PaperFigure, paper_figure
 from dtape_cli.diffusion.settings import DDPM
+from dtape_cli.experiment.measures import unpacked
 from dtape_cli.experiment.records import Record, row_key, table_key
 from dtape_cli.method_names import METHODS
 from dtape_cli.progress import log
 
-SIDES = ("corrupted", "projected")
 FIRST_ROWS = list(METHODS)
 
 
@@ -23,6 +28,7 @@ class Cell:
     mean: float | None
     spread: float | None  # the standard deviation over seeds
     best: bool = False
+    tied: bool = False  # not the best, but it cannot be told from that
 
 
 @dataclass
@@ -33,12 +39,37 @@ class Row:
     seconds: float | None
     paper: PaperFigure | None
     records: list[Record]  # one a seed
+    measures: dict[str, Cell]  # other than the error
+    difference: Difference | None = None  # of its mean from that of the table's `against`
+
+    @cached_property
+    def _mistakes(self) -> dict[str, NDArray[np.int64]]:
+        """For each column and picture. Empty if a record does not say which pictures were wrong."""
+        found: dict[str, NDArray[np.int64]] = {}
+        if not all("wrong" in record for record in self.records):
+            return found
+        for record in self.records:
+            wrong = _wrong(record)
+            for column, numbers in segments_by_column(record).items():
+                found[column] = found.get(column, 0) + wrong[numbers].sum(0, np.int64)
+        return found
+
+    def compared_with(self, other: "Row", column: str = "mean") -> Difference | None:
+        if not (self._mistakes and other._mistakes):
+            return None
+        segments = len(segments_by_column(self.records[0])[column])
+        one, two = (
+            Sample(row._mistakes[column], segments * len(row.records), len(row.records), row.cells[column].spread)
+            for row in (self, other)
+        )
+        return difference(one, two)
 
 
 @dataclass
 class Table:
     title: str
     rows: list[Row]
+    against: Row | None = None
 
     @property
     def record(self) -> Record:
@@ -48,6 +79,11 @@ class Table:
     @property
     def columns(self) -> list[str]:
         return list(self.rows[0].cells)
+
+    @property
+    def measures(self) -> list[str]:
+        """Those that any row has."""
+        return [name for name in self.rows[0].measures if any(row.measures[name].mean is not None for row in self.rows)]
 
     @property
     def is_distance(self) -> bool:
@@ -72,32 +108,10 @@ class Table:
         return f"{data} Classifier: {marked(classifier['name'], classifier)}." if classifier else data
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
-    listed = list(values)
-    return None if None in listed else fmean(value for value in listed if value is not None)
-
-
-def _by_corruption(parts: list[Record], measure: str, record: Record) -> dict[str, float | None]:
-    groups: dict[str, list[float | None]] = {name: [] for name, _ in record["stream"]["shifts"]}
-    for part in parts:
-        groups[part["corruption"]].append(part[measure])
-    return {name: _mean(values) for name, values in groups.items() if name}
-
-
-def _values(record: Record) -> dict[str, dict[str, float | None]]:
-    """The figures of each row that this record feeds."""
-    result = record["result"]
-    if record["kind"] == "adistance":
-        rows = result["rows"]
-        return {s: _by_corruption(rows, s, record) | {"mean": _mean(row[s] for row in rows)} for s in SIDES}
-    is_gradual, rounds = record["stream"]["setting"] == "gradual", record["stream"]["rounds"]
-    scored = [segment for segment in result["segments"] if not is_gradual or segment["severity"] == 5]
-    values = _by_corruption(scored, "error", record) | {"mean": _mean(segment["error"] for segment in scored)}
-    if is_gradual:
-        values["all severities"] = _mean(segment["error"] for segment in result["segments"])
-    for number in (1, rounds) if rounds > 1 else ():
-        values[f"round {number}"] = _mean(segment["error"] for segment in scored if segment["round"] == number)
-    return {record["method"]["label"]: values}
+def _wrong(record: Record) -> NDArray[np.uint8]:
+    """By segment and picture."""
+    pairs = zip(record["wrong"], record["result"]["segments"], strict=True)
+    return np.stack([unpacked(text, segment["count"]) for text, segment in pairs])
 
 
 def _title(record: Record) -> str:
@@ -123,7 +137,7 @@ def _sampler(record: Record) -> str:
 
 
 def _cell(values: list[float | None]) -> Cell:
-    mean = _mean(values)
+    mean = mean_of(values)
     if mean is None or len(values) < 2:
         return Cell(mean, None)
     return Cell(mean, math.sqrt(sum((v - mean) ** 2 for v in values if v is not None) / (len(values) - 1)))
@@ -137,17 +151,29 @@ def _tell_apart(rows: list[Row]) -> None:
     for twins in (twins for twins in alike.values() if len(twins) > 1):
         precisions = [row.records[0]["method"].get("precision") for row in twins]
         versions = [f"version {row.records[0]['method'].get('version', 1)}" for row in twins]
-        keys = [row_key(row.records[0])[:6] for row in twins]
-        marks = next(marks for marks in (precisions, versions, keys) if len(set(marks)) == len(twins))
+        variants = [f"variant {number + 1}" for number in range(len(twins))]
+        marks = next(marks for marks in (precisions, versions, variants) if len(set(marks)) == len(twins))
         for row, mark in zip(twins, marks, strict=True):
             row.method += f" [{mark}]"
 
 
+def _lowest(cells: list[Cell]) -> list[int]:
+    """Marks them as the best, and returns their places."""
+    means = {place: round(cell.mean, 9) for place, cell in enumerate(cells) if cell.mean is not None}
+    places = [place for place, mean in means.items() if mean == min(means.values()) and len(means) > 1]
+    for place in places:
+        cells[place].best = True
+    return places
+
+
 def _mark_best(rows: list[Row]) -> None:
-    for column in rows[0].cells if len(rows) > 1 else ():
-        scored = [(row.cells[column], round(mean, 9)) for row in rows if (mean := row.cells[column].mean) is not None]
-        for cell, mean in scored:
-            cell.best = mean == min(other for _, other in scored)
+    for name in rows[0].measures:
+        _lowest([row.measures[name] for row in rows])
+    for column in rows[0].cells:
+        for place in _lowest([row.cells[column] for row in rows])[:1]:
+            for row in rows:
+                gap = None if row.cells[column].best else row.compared_with(rows[place], column)
+                row.cells[column].tied = gap is not None and not gap.is_clear
 
 
 def _place(row: Row) -> tuple[Any, ...]:
@@ -157,13 +183,14 @@ def _place(row: Row) -> tuple[Any, ...]:
 
 def _single(record: Record) -> Table:
     """The table of this record alone. Building it touches every field that a report needs."""
-    rows = [
-        Row(name, _sampler(record), {column: _cell([value]) for column, value in values.items()},
-            _mean([record["result"].get("seconds")]), paper_figure(record, name), [record])
-        for name, values in _values(record).items()
-    ]  # fmt: skip
+    seconds = mean_of([record["result"].get("seconds")])
+    rows = []
+    for name, values in values_by_row(record).items():
+        cells = {column: _cell([value]) for column, value in values.items()}
+        measures = {measure: _cell([value]) for measure, value in further_measures(record).items()}
+        rows.append(Row(name, _sampler(record), cells, seconds, paper_figure(record, name), [record], measures))
     table = Table(_title(record), rows)
-    _ = table.subject(), int(record["seed"])
+    _ = table.subject(), int(record["seed"]), "wrong" in record and _wrong(record)
     return table
 
 
@@ -196,5 +223,6 @@ def _pool(seeds: list[Row]) -> Row:
     # Seeds that changed nothing are one run repeated, and a spread of zero would claim a certainty that it lacks.
     distinct = seeds if any(row.cells != first.cells for row in seeds) else [first]
     cells = {column: _cell([row.cells[column].mean for row in distinct]) for column in first.cells}
-    seconds = _mean(row.seconds for row in seeds)
-    return Row(first.method, first.sampler, cells, seconds, first.paper, [row.records[0] for row in seeds])
+    measures = {name: _cell([row.measures[name].mean for row in distinct]) for name in first.measures}
+    seconds = mean_of(row.seconds for row in seeds)
+    return replace(first, cells=cells, measures=measures, seconds=seconds, records=[row.records[0] for row in seeds])

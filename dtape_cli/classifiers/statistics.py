@@ -1,5 +1,6 @@
 """Which statistics BatchNorm layers use. Every other layer stays in eval mode, so dropout is always off."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 FEW_IMAGES = 32  # fewer than this give statistics too noisy to use alone
 SOURCE_COUNTS_AS = 32  # images, when they are blended in
+TOP_LAYERS = re.compile(r"\b(layer4|blocks\.(9|10|11))\.|^norm\.")
 
 
 class Moments(NamedTuple):
@@ -38,6 +40,12 @@ def normalisation_parameters(model: nn.Module) -> list[nn.Parameter]:
         if is_named_so and not isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
             found |= dict.fromkeys(layer.parameters(recurse=False))
     return list(found)
+
+
+def lower_normalisation_parameters(net: nn.Module) -> list[nn.Parameter]:
+    """Without those of a ResNet's last stage, or of a ViT's last three blocks and final norm, by timm's names."""
+    names = {parameter: name for name, parameter in net.named_parameters()}
+    return [parameter for parameter in normalisation_parameters(net) if not TOP_LAYERS.search(names[parameter])]
 
 
 def source_share(images: int) -> float:

@@ -1,7 +1,6 @@
 """dtape adapt"""
 
 import sys
-from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from dtape_cli.cli.flags import for_the_terminal
+from dtape_cli.cli.findings import findings
 from dtape_cli.cli.options import (
     BatchSize,
     Common,
@@ -20,15 +19,21 @@ from dtape_cli.cli.options import (
     NoProject,
     ProjectionOptions,
     SamplerOptions,
+    Seeds,
     Setting,
+    Shard,
 )
-from dtape_cli.cli.output import rendered, show, tables_as_text
+from dtape_cli.cli.output import show, tables_as_text
 from dtape_cli.cli.results import ResultOptions, checked_outputs
 from dtape_cli.errors import UserError
 from dtape_cli.text import printable
 
 if TYPE_CHECKING:
+    from dtape_cli.cli.job import Job
+    from dtape_cli.cli.sharding import Worker
+    from dtape_cli.diffusion.settings import Sampler
     from dtape_cli.experiment.run import Run
+    from dtape_cli.methods.registry import MethodChoice
 
 
 def _stop_if_cached_otherwise(run: "Run", folder: Path) -> None:
@@ -52,43 +57,56 @@ def _stop_if_cached_otherwise(run: "Run", folder: Path) -> None:
         )
 
 
-def _findings(record: dict[str, Any], results: ResultOptions) -> str:
-    from rich.text import Text
+def _samplers(job: "Job", methods: "list[MethodChoice]", shown_by: str | None) -> "list[list[Sampler]]":
+    """Of each method. Those that project nothing ignore the sampler's options, if another has a use for them."""
+    if any(method.kind.projections for method in methods):
+        return [job.samplers(method.kind.projections) if method.kind.projections else [] for method in methods]
+    if shown_by:
+        name = methods[0].name
+        raise UserError(f"The method {name} uses no projections, so it has none to show. Leave out {shown_by}.")
+    return [job.samplers(()) for _ in methods]
 
+
+def _add_clean_images(job: "Job", runs: "list[Run]", path: Path) -> None:
+    from dtape_cli.cli.clean import load_clean
+
+    takers = [run for run in runs if run.recipe.method.takes("clean")]
+    if not takers:
+        raise UserError("--clean is for a method that uses source images, such as eata or rmt. Leave it out.")
+    clean = load_clean(job, path, runs[0].stream.batch_size)
+    for run in takers:
+        run.recipe.clean = clean
+
+
+def _document(job: "Job", record: dict[str, Any]) -> dict[str, Any]:
+    about = {
+        "label": record["method"]["label"],
+        "options": record["method"]["options"],
+        "seed": record["seed"],
+        "data": job.source.name,
+        "classifier": job.classifier.name,
+        "preprocessing": job.classifier.preprocessing.in_full(),
+        "class_folders": job.classes.folders,
+        "sampler": record["projection"] and record["projection"]["label"],
+        "record": record["path"],
+    }
+    return dict(record["result"]) | about
+
+
+def _compare(job: "Job", runs: "list[Run]", worker: "Worker") -> None:
     from dtape_cli.analysis.tables import build_tables
-    from dtape_cli.analysis.wording import verdict_sentences
+    from dtape_cli.cli.sweep import Sweep
 
-    result = record["result"]
-    paragraphs = []
-    if "verdict" in result:
-        *sentences, headline = map(for_the_terminal, verdict_sentences(result))
-        paragraphs.append(rendered([Text(" ".join(sentences)), Text(f"\n{headline}", "bold")]))
-    elif result["mean_error"] is not None:
-        paragraphs.append(tables_as_text(build_tables([record])))
-    if remarks := " ".join(_remarks(result, results)):
-        paragraphs.append(rendered([Text(printable(remarks))]))
-    return "\n\n".join(paragraphs)
-
-
-def _remarks(result: dict[str, Any], results: ResultOptions) -> Iterator[str]:
-    verdict = result.get("verdict")
-    if verdict is None and result["mean_error"] is None:
-        yield "There are no labels, so the error is unknown. --predictions writes the results."
-    if verdict is None and result["parts"]:
-        shares = ", ".join(f"{part} {share:.0f}%" for part, share in result["parts"].items())
-        yield f"Parts in use, as shares of the images: {shares}."
-    if verdict and verdict["changed"] and results.to_label:
-        yield f"Fill in the labels of {results.to_label}, and run this again with --labels in place of --to-label."
-    elif verdict and verdict["changed"] and verdict["says"] == "unknown" and not results.state:
-        yield "To find out, add --to-label FILE.csv: it lists up to 40 pictures to label."
-    if result["health"] and result["health"]["collapsed"]:
-        yield "The predictions collapsed into a few classes, so do not rely on them."
-    if saved := result.get("saved_model"):
-        why = f", since {saved['reason']}" if saved["reason"] else ""
-        yield (
-            f"The saved model has the {saved['weights']} weights{why}. Run frozen, it agrees with "
-            f"{saved['agreement']:.1f}% of this run's predictions."
-        )
+    records, counts = Sweep(runs, worker).finish()
+    if worker.rank.number:
+        return
+    tables = [table for table in build_tables(records.values()) if table.has_figures]
+    lines = [tables_as_text(tables), ""] if tables else []
+    if records and not tables:
+        lines.append("There are no labels, so the errors are unknown. --json has each run's verdict.")
+    lines.append("Runs done: {ran}. Finished before: {skipped}. All are recorded for `dtape report`.".format(**counts))
+    documents = [_document(job, record) for record in records.values()]
+    show(job.common.json, {"runs": documents} | counts, "\n".join(lines))
 
 
 def adapt(
@@ -104,6 +122,8 @@ def adapt(
         str, Option(metavar="NAME", help="Of the corruptions: standard, or shuffled by --seed.")
     ] = "standard",
     rounds: Annotated[int, Option(min=1, max=100_000, metavar="N", help="Play the stream N times.")] = 1,
+    seeds: Seeds = 1,
+    shard: Shard = "0/1",
     batch_size: BatchSize = None,
     labels: Annotated[
         Path | None, Option(metavar="FILE.csv", help="For some or all images: the columns path (or index) and label.")
@@ -118,40 +138,51 @@ def adapt(
     dtape adapt --data photos/ --model hf:my-model --to-label sample.csv
     dtape adapt --data tuesday/ --model my_net.py:build --state camera.state
     dtape adapt --data ImageNet-C --model timm:resnet50.tv_in1k --method bn
+    dtape adapt --method tent --method roid --option lr=1e-3,1e-4 --seeds 3
     dtape adapt --data CIFAR-10-C --model robustbench:Standard --setting gradual
     """
     from dtape_cli.cli.job import Job
     from dtape_cli.cli.parsing import parse_method_options
+    from dtape_cli.cli.sharding import Worker
     from dtape_cli.user_code import is_file_spec, split_spec
 
     job = Job(common, images, classifier, projection, sampling, labels=labels)
     job.shifts(setting)  # a misspelt name should not wait for torch to load
-    method_file = split_spec(learning.method)[0] if learning.method and is_file_spec(learning.method) else None
-    outputs = checked_outputs(results, job, setting, method_file)
-    method = job.method(learning.method, parse_method_options(learning), setting)
-    samplers = job.samplers(method.kind.projections)
-    for flag, is_asked in (("--restored", results.restored), ("--gallery", gallery and job.source.corruptions)):
-        if is_asked and not samplers:
-            raise UserError(f"The method {method.name} uses no projections, so it has none to show. Leave out {flag}.")
-    run = job.run(method, samplers, setting, batch_size, order=order, rounds=rounds, gallery=gallery)
-    if results.top_k > run.classifier.model.classes:
-        raise UserError(f"The classifier has {run.classifier.model.classes} classes. Lower --top-k to that.")
-    run.recipe.projections.may_project = not no_project
-    job.announce(samplers, run.dataset.size, run.classifier, method=method.name, setting=setting, device=job.device)
-    if samplers and not job.chosen_sampler:
-        _stop_if_cached_otherwise(run, job.workspace.projections)
-    with redirect_stdout(sys.stderr):  # the user's method may print
-        record = run.execute(outputs)
+    worker, values = Worker(shard), parse_method_options(learning)
+    job.common.yes |= worker.rank.of > 1
+    method_files = [split_spec(name)[0] for name in learning.method or () if is_file_spec(name)]
+    outputs = checked_outputs(results, job, setting, [*method_files, learning.clean])
+    from dtape_cli.cli.sweep import combinations
 
-    result = record["result"]
-    lines = [_findings(record, results), "", *(printable(f"Wrote {path}") for path in results.paths)]
+    names: list[str | None] = [*dict.fromkeys(learning.method or ())] or [None]
+    methods = combinations([job.method(name, setting=setting) for name in names], values)
+    is_sweep = len(methods) * seeds * worker.part.of > 1
+    if is_sweep and results.paths:
+        raise UserError(f"{results.paths[0]} can hold the result of one run, and these are several. Run them singly.")
+    shown_by = "--gallery" if gallery and job.source.corruptions else None
+    samplers = _samplers(job, methods, "--restored" if results.restored else shown_by)
+    runs = [
+        job.run(method, own, setting, batch_size, order, rounds, seed, varies_order=seeds > 1, gallery=gallery)
+        for method, own in zip(methods, samplers, strict=True)
+        for seed in range(job.seed, job.seed + seeds)
+    ]
+    if results.top_k > job.classifier.model.classes:
+        raise UserError(f"The classifier has {job.classifier.model.classes} classes. Lower --top-k to that.")
+    if learning.clean:
+        _add_clean_images(job, runs, learning.clean)
+    job.projections(job.classifier.size).may_project = not no_project
+    used = list(dict.fromkeys(sampler for own in samplers for sampler in own))
+    named = ", ".join(dict.fromkeys(method.name for method in methods))
+    job.announce(used, job.classifier.size, job.classifier, method=named, setting=setting, device=job.device)
+    for run in {tuple(run.recipe.samplers): run for run in runs}.values():
+        if run.recipe.samplers and not job.chosen_sampler:
+            _stop_if_cached_otherwise(run, job.workspace.projections)
+    if is_sweep:
+        _compare(job, runs, worker)
+        return
+
+    with redirect_stdout(sys.stderr):  # the user's method may print
+        record = runs[0].execute(outputs)
+    lines = [findings(record, results), "", *(printable(f"Wrote {path}") for path in results.paths)]
     lines.append("The run is recorded for `dtape report`.")
-    about = {
-        "data": job.source.name,
-        "classifier": run.classifier.name,
-        "preprocessing": run.classifier.preprocessing.in_full(),
-        "class_folders": job.classes.folders,
-        "sampler": record["projection"] and record["projection"]["label"],
-        "record": record["path"],
-    }
-    show(common.json, result | about, "\n".join(lines))
+    show(common.json, _document(job, record), "\n".join(lines))

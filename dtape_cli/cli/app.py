@@ -86,7 +86,8 @@ class _Command(typer.core.TyperCommand):
         """Of a repeated option, the last would win. That drops a run that the user expected."""
         given = [argument.partition("=")[0] for argument in args]
         for parameter in self.params:
-            if parameter.opts[0] in NAMING_A_RUN and given.count(parameter.opts[0]) > 1:
+            is_single = not getattr(parameter, "multiple", False)
+            if is_single and parameter.opts[0] in NAMING_A_RUN and given.count(parameter.opts[0]) > 1:
                 _stop(
                     f"Error: {parameter.opts[0]} is given more than once. Give one value, and run again for the other."
                 )

@@ -38,9 +38,9 @@ def corrupt(
     dtape corrupt photos/ photos-c --corruption fog --limit 500
     """
     from dtape_cli.datasets.corrupting import write_corrupted
-    from dtape_cli.datasets.corruptions.levels import IMAGENET_C_FRAMING, LARGEST_SMALL
+    from dtape_cli.datasets.corruptions.levels import IMAGENET_C_FRAMING
     from dtape_cli.datasets.dataset import Dataset
-    from dtape_cli.datasets.names import ALL_CORRUPTIONS, SEVERITIES
+    from dtape_cli.datasets.names import ALL_CORRUPTIONS, LARGEST_SMALL, SEVERITIES
     from dtape_cli.datasets.opening import open_source
     from dtape_cli.datasets.pixels import WHOLE
     from dtape_cli.experiment.streams import check_shifts

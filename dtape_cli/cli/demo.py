@@ -31,7 +31,7 @@ def _picture(frozen: "Run", best: "Run") -> bytes:
     positions = np.arange(len(segments)) % len(dataset)
     corrupted = np.concatenate([dataset.read(shift, positions[segments == n]) for n, shift in enumerate(shifts)])
     views = {"clean (not shown\nto the models)": dataset.read(Shift(), positions), "corrupted": corrupted}
-    if recipe.method.takes_reference:
+    if recipe.method.takes("reference"):
         bands = recipe.projections.projector.reference.bands_at(dataset.size)
         views["equalised"] = to_pixels(equalise(to_tensor(corrupted), bands))
     for name, sampler in zip(("restored", "restored more"), recipe.samplers, strict=False):

@@ -15,7 +15,7 @@ from dtape_cli.cli.options import Common, DataOptions, ModelOptions, ProjectionO
 from dtape_cli.cli.output import ask, can_ask
 from dtape_cli.cli.parsing import applicable_defaults, parse_preprocessing
 from dtape_cli.datasets.base import Shift, Source
-from dtape_cli.datasets.class_names import read_class_names
+from dtape_cli.datasets.class_names import ClassNames, read_class_names
 from dtape_cli.datasets.class_subset import FROM_DATA, restricted
 from dtape_cli.datasets.classes import Classes, resolve_classes
 from dtape_cli.datasets.dataset import Dataset
@@ -148,12 +148,17 @@ class Job:
         return self.dataset(self._loaded.size, self._loaded.preprocessing.framing)
 
     @cached_property
-    def classes(self) -> Classes:
+    def naming(self) -> tuple[int, ClassNames | None, ClassNames | None]:
+        """The classifier's outputs before any restriction, the names that the user gave them, and their own."""
         outputs, file = self._loaded.model.classes, self.data.classes
         given = read_class_names(file, outputs) if file else None
         # Without any, ImageNet's names are not worth their import.
         has_names = self.source.has_files or self.source.class_folders or self.model.class_subset or self.labels
-        own = self._loaded.class_names(with_imagenet=bool(has_names))
+        return outputs, given, self._loaded.class_names(with_imagenet=bool(has_names))
+
+    @cached_property
+    def classes(self) -> Classes:
+        outputs, given, own = self.naming
         source, subset = self.source, self.model.class_subset
         if self.labels:
             classes = read_labels(self.labels, source, outputs, given or own)
@@ -262,6 +267,10 @@ class Job:
         if self.classes.subset:
             log.info(f"Only {len(self.classes.subset):,} of the classifier's outputs count.")
 
+    def batch_size(self, given: int | None) -> int:
+        usual = default_batch_size(self.classifier.size, bool(self.source.corruptions))
+        return given or int(self.defaults.get("batch_size", usual))
+
     def run(
         self,
         method: "MethodChoice",
@@ -271,6 +280,7 @@ class Job:
         order: str = "standard",
         rounds: int = 1,
         seed: int | None = None,
+        varies_order: bool = False,
         gallery: bool = False,
     ) -> "Run":
         from dtape_cli.adapter.recipe import Recipe
@@ -283,14 +293,15 @@ class Job:
             raise UserError("--order is that of a benchmark's corruptions. Plain data is shuffled by --seed.")
         if setting == "mixed" and self.data.shuffle is False:
             raise UserError("The mixed setting shuffles all images together. Leave out --no-shuffle.")
-        batch_size = batch_size or int(self.defaults.get("batch_size", default_batch_size(dataset.size)))
+        batch_size = self.batch_size(batch_size)
+        shuffled = dataset.shuffled or (varies_order and self.data.shuffle is None)
         seed = self.seed if seed is None else seed
         precision = self.model.classifier_precision
         return Run(
             workspace=self.workspace,
             dataset=dataset,
             classes=self.classes,
-            stream=Stream(self.complete_shifts(setting), setting, order, rounds, batch_size, dataset.shuffled, seed),
+            stream=Stream(self.complete_shifts(setting), setting, order, rounds, batch_size, shuffled, seed),
             classifier=classifier,
             recipe=Recipe(classifier.model, method, samplers, projections, batch_size, seed, precision),
             keeps_gallery=self.keeps_gallery(gallery),

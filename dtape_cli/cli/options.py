@@ -13,8 +13,8 @@ GROUPS = {  # of the help. Other options come first, as the command's own
     "Labels and classes": "labels to_label classes class_subset no_labels",
     "Classifier": "model weights size crop interpolation mean std classifier_precision",
     "Results": "predictions top_k restored save_model state gallery",
-    "Method": "method lr conditional averaging option",
-    "Stream": "setting order rounds batch_size",
+    "Method": "method lr conditional averaging option clean",
+    "Stream": "setting order rounds seeds batch_size",
     "Projection": "diffusion projection_seed precision compile no_project",
     "Sampler": "sampler start steps scale guidance alpha norm level overshoot sigma",
     "General": "workdir device seed json force yes help",
@@ -46,17 +46,18 @@ Gallery = Annotated[bool, Option("--gallery", help="Keep a few of your images in
 Corruptions = Annotated[list[str] | None, Option("--corruption", metavar="NAME", help="Repeatable. Default: all 15.")]
 Setting = Annotated[str, Option(metavar="NAME", help="sudden, gradual, reset, mixed or correlated.")]
 BatchSize = Annotated[
-    int | None, Option(min=1, metavar="N", help="Images a step. Default: 200, or 32 above 64 pixels.")
+    int | None,
+    Option(min=1, metavar="N", help="Images a step. Default: 200. Above 64 pixels: 32, or 64 on a benchmark."),
+]
+Shard = Annotated[str, Option(metavar="I/N", help="Only share I (from 0) of N, for job arrays.")]
+Seeds = Annotated[
+    int, Option(min=1, max=1000, metavar="N", help="Repeat with N seeds from --seed up, each with its own order.")
 ]
 NoProject = Annotated[bool, Option("--no-project", help="Refuse to project what the cache lacks.")]
 Clean = Annotated[Path | None, Option(metavar="PATH", help="The clean images. Known data finds its own.")]
+KNOWN_METHODS = f"{', '.join(METHODS)} or FILE.py:CLASS"
 MethodName = Annotated[
-    str | None,
-    Option(
-        "--method",
-        metavar="NAME",
-        help=f"{', '.join(METHODS)} or FILE.py:CLASS. Default: dtape-plus; for the paper's experiment, dtape.",
-    ),
+    str | None, Option("--method", metavar="NAME", help=f"{KNOWN_METHODS}. Default: that of `dtape adapt`.")
 ]
 
 
@@ -164,8 +165,17 @@ class SamplerOptions:
 
 @dataclass
 class MethodOptions:
-    method: MethodName = None
-    lr: Annotated[float | None, Option(metavar="RATE", help="Learning rate. Default: the method's own.")] = None
+    method: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help=f"{KNOWN_METHODS}. Repeatable. Default: dtape-plus; for the paper's experiment, dtape.",
+        ),
+    ] = None
+    lr: Annotated[
+        float | None,
+        Option(metavar="RATE", help="Learning rate; for dtape-plus, in median weights. Default: the method's own."),
+    ] = None
     conditional: Annotated[
         bool | None, Option("--conditional/--no-conditional", help="dtape: keep the original where it is surer.")
     ] = None
@@ -174,5 +184,10 @@ class MethodOptions:
     ] = None
     option: Annotated[
         list[str] | None,
-        Option(metavar="KEY=VALUE", help="Any other option of the method, such as momentum=0.99. Repeatable."),
+        Option(
+            metavar="KEY=VALUE", help="An option of the method. A list, as in lr=1e-3,1e-4, tries each. Repeatable."
+        ),
+    ] = None
+    clean: Annotated[
+        Path | None, Option(metavar="PATH", help="eata, rmt: images like those that the classifier was trained on.")
     ] = None

@@ -42,19 +42,32 @@ def _parse_channels(name: str, text: str) -> list[float]:
     raise UserError(f"--{name} is '{text}'. Give one number or three, for images in [0, 1]: --{name} 0.5,0.4,0.4.")
 
 
-def parse_method_options(options: MethodOptions) -> dict[str, Any]:
-    given = {key: value for key in ("lr", "conditional", "averaging") if (value := getattr(options, key)) is not None}
+def _parse_value(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text
+
+
+def _parse_values(text: str) -> list[Any]:
+    """JSON's quotes or brackets keep a comma inside one value."""
+    with suppress(ValueError):
+        return list(json.loads(f"[{text}]")) or [text]
+    return [_parse_value(part.strip()) for part in text.split(",")]
+
+
+def parse_method_options(options: MethodOptions) -> dict[str, list[Any]]:
+    """The values to try for each."""
+    flags = {key: getattr(options, key) for key in ("lr", "conditional", "averaging")}
+    given = {key: [value] for key, value in flags.items() if value is not None}
     for pair in options.option or ():
         key, equals, text = pair.partition("=")
         if not equals:
             raise UserError(f"--option {pair} has no value. Write --option KEY=VALUE.")
         key = key.replace("-", "_")
         if key in given:
-            raise UserError(f"The option {key} is given twice. Give one value, and another run for the other.")
-        try:
-            given[key] = json.loads(text.lower() if text in ("True", "False") else text)
-        except ValueError:
-            given[key] = text
+            raise UserError(f"The option {key} is given twice. To try several values, write --option {key}=A,B.")
+        given[key] = _parse_values(text)
     return given
 
 

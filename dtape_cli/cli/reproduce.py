@@ -5,11 +5,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from dtape_cli.cli.options import BatchSize, Clean, Common, DataOptions, Gallery, ModelOptions, ProjectionOptions
+from dtape_cli.cli.options import (
+    BatchSize,
+    Clean,
+    Common,
+    DataOptions,
+    Gallery,
+    ModelOptions,
+    ProjectionOptions,
+    Seeds,
+    Shard,
+)
 from dtape_cli.cli.output import show, tables_as_text
 
 if TYPE_CHECKING:
     from dtape_cli.cli.job import Job
+    from dtape_cli.cli.sweep import Sweep
     from dtape_cli.experiment.run import Run
 
 # The paper's methods, and roughly what a step of each costs, in forward passes of the classifier.
@@ -20,12 +31,18 @@ ABLATIONS: list[dict[str, Any]] = [
     {"averaging": False},
     {},
 ]
-TABLES: dict[str, list[tuple[str, str, dict[str, Any]]]] = {
-    "Table 1, sudden": [("sudden", name, {}) for name in FORWARD_PASSES],
-    "Table 2, gradual": [("gradual", name, {}) for name in FORWARD_PASSES],
-    "Table 3, ablation": [("sudden", "dtape", options) for options in ABLATIONS],
-}
+USUAL_PASSES = 6  # of any other method
 DISTANCE_TABLE = "Table 4, A-distance"
+
+
+def _rows(further: list[str]) -> dict[str, list[tuple[str, str, dict[str, Any]]]]:
+    """The setting, method and options of each, by table."""
+    names = dict.fromkeys([*FORWARD_PASSES, *further])
+    return {
+        "Table 1, sudden": [("sudden", name, {}) for name in names],
+        "Table 2, gradual": [("gradual", name, {}) for name in names],
+        "Table 3, ablation": [("sudden", "dtape", options) for options in ABLATIONS],
+    }
 
 
 def _seconds_a_forward_pass(job: "Job") -> float:
@@ -39,22 +56,24 @@ def _seconds_a_forward_pass(job: "Job") -> float:
     return (time.perf_counter() - started) / len(trial)
 
 
-def _print_plan(job: "Job", tables: "dict[str, list[Run]]", left: "list[Run]") -> None:
+def _print_plan(job: "Job", tables: dict[str, list[int]], sweep: "Sweep") -> None:
     from dtape_cli.cache.planning import LONG_JOB_SECONDS
     from dtape_cli.progress import describe_duration, log
 
+    left = list(sweep.left.values())
     lacking: dict[Any, int] = {}
     for run in {(run.stream.setting, *run.recipe.samplers): run for run in left}.values():
         for sampler, count in run.plan.missing().items():
             lacking[sampler] = max(count, lacking.get(sampler, 0))  # gradual's segments include sudden's
     projecting = left[0].plan.seconds(lacking) if left else 0
-    passes = sum(FORWARD_PASSES[run.recipe.method.name] * len(run.stream.segments) * len(run.dataset) for run in left)
+    passes = sum(
+        FORWARD_PASSES.get(run.recipe.method.name, USUAL_PASSES) * len(run.stream.segments) * len(run.dataset)
+        for run in left
+    )
     seconds = projecting + passes * _seconds_a_forward_pass(job)
     log.info("Plan:")
-    for title, runs in tables.items():
-        log.info(
-            f"  {title}: {len(runs)} runs, {sum(all(run is not other for other in left) for run in runs)} finished"
-        )
+    for title, numbers in tables.items():
+        log.info(f"  {title}: {len(numbers)} runs, {sum(number in sweep.left for number in numbers)} to do")
     log.info(f"  {DISTANCE_TABLE}: on the classifier's features")
     log.info(f"  {sum(lacking.values()):,} projections and {len(left)} runs take roughly {describe_duration(seconds)}.")
     if seconds > LONG_JOB_SECONDS:
@@ -67,9 +86,14 @@ def reproduce(
     classifier: ModelOptions,
     projection: ProjectionOptions,
     common: Common,
-    seeds: Annotated[int, Option(min=1, max=1000, metavar="N", help="Repeat with N seeds, from --seed up.")] = 1,
+    method: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A further method for Tables 1 and 2, or FILE.py:CLASS. Repeatable."),
+    ] = None,
+    seeds: Seeds = 1,
+    shard: Shard = "0/1",
     faithful: Annotated[
-        bool, Option("--faithful", help="The `paper` and `dda` samplers for their rows: GPU-hours.")
+        bool, Option("--faithful", help="The `paper` and `dda` samplers for their rows: days of a GPU.")
     ] = False,
     clean: Clean = None,
     batch_size: BatchSize = None,
@@ -78,7 +102,7 @@ def reproduce(
     """Make the paper's four tables. Finished runs are skipped, so it can be stopped at any time.
 
     \b
-    dtape reproduce --limit 100
+    dtape reproduce --limit 100 --method roid --method mine.py:Distil
     dtape fetch && dtape reproduce --seeds 3 --faithful
     """
     from dtape_cli.analysis.adistance import Measurement
@@ -87,12 +111,16 @@ def reproduce(
     from dtape_cli.analysis.tables import build_tables
     from dtape_cli.cli.adistance import open_clean
     from dtape_cli.cli.job import Job
+    from dtape_cli.cli.sharding import Worker
+    from dtape_cli.cli.sweep import Sweep
     from dtape_cli.diffusion.settings import Fast, make_sampler
     from dtape_cli.errors import UserError
     from dtape_cli.progress import log
 
     job = Job(common, images, classifier, projection)
     job.shifts("gradual")
+    worker = Worker(shard)
+    job.common.yes |= worker.rank.of > 1
     try:
         clean_source = open_clean(job, clean)
     except UserError as error:
@@ -103,31 +131,28 @@ def reproduce(
     samplers = {name: make_sampler(sampler) if faithful else Fast() for name, sampler in FAITHFUL_SAMPLERS.items()}
     all_seeds = range(job.seed, job.seed + seeds)
 
-    runs: dict[str, Run] = {}  # Tables 1 and 3 share a row
+    runs: list[Run] = []
+    numbers: dict[str, int] = {}  # Tables 1 and 3 share a row
 
-    def run_for(setting: str, name: str, options: dict[str, Any], seed: int) -> "Run":
-        run = job.run(
-            job.method(name, options),
-            [samplers[name]] if name in samplers else [],
-            setting,
-            batch_size,
-            seed=seed,
-            gallery=gallery,
-        )
-        return runs.setdefault(repr((setting, name, options, seed)), run)
+    def number_of(setting: str, name: str, options: dict[str, Any], seed: int) -> int:
+        number = numbers.setdefault(repr((setting, name, options, seed)), len(runs))
+        if number == len(runs):
+            choice = job.method(name, options)
+            own = [samplers[name]] if name in samplers else list(choice.kind.projections)
+            runs.append(job.run(choice, own, setting, batch_size, seed=seed, varies_order=seeds > 1, gallery=gallery))
+        return number
 
-    tables = {title: [run_for(*row, seed) for seed in all_seeds for row in rows] for title, rows in TABLES.items()}
+    rows = _rows(method or [])
+    tables = {title: [number_of(*row, seed) for row in some for seed in all_seeds] for title, some in rows.items()}
     job.announce(list(dict.fromkeys(samplers.values())), job.classifier.size, job.classifier, device=job.device)
-    records = {id(run): record for run in runs.values() if (record := run.stored_record())}
-    left = [run for run in runs.values() if id(run) not in records]
-    _print_plan(job, tables, left)
-    for number, run in enumerate(left, 1):
-        label = run.recipe.describe_method()["label"]
-        log.info(f"Run {number} of {len(left)}: {label}, {run.stream.setting}, seed {run.stream.seed}")
-        records[id(run)] = run.execute()
+    sweep = Sweep(runs, worker)
+    _print_plan(job, tables, sweep)
+    records, counts = sweep.finish()
+    if worker.rank.number:
+        return
 
-    finished = {title: [records[id(run)] for run in some] for title, some in tables.items()}
-    for seed in all_seeds if clean_source else ():
+    finished = {title: [records[number] for number in some if number in records] for title, some in tables.items()}
+    for seed in all_seeds if clean_source and worker.part.number == 0 else ():
         assert clean_source is not None
         subject = (job.classified_dataset, job.shifts(), clean_source)
         distance = Measurement(
@@ -145,4 +170,4 @@ def reproduce(
         for table in build_tables(some):
             table.title = f"{title.partition(',')[0]}. {table.title}"
             built.append(table)
-    show(common.json, as_json(built) | {"ran": len(left), "skipped": len(runs) - len(left)}, tables_as_text(built))
+    show(common.json, as_json(built) | counts, tables_as_text(built))

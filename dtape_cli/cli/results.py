@@ -1,5 +1,6 @@
 """The files that `adapt` writes: their options, and checking them before any work."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -50,12 +51,14 @@ def _refuse_contradictions(options: ResultOptions, job: "Job", setting: str) -> 
         raise UserError("The labels are for repeating this run, and --state would make the repeat differ. Use one.")
 
 
-def checked_outputs(options: ResultOptions, job: "Job", setting: str, method_file: Path | None) -> "Outputs":
+def checked_outputs(
+    options: ResultOptions, job: "Job", setting: str, further_inputs: Sequence[Path | None]
+) -> "Outputs":
     from dtape_cli.experiment.outputs import Outputs
     from dtape_cli.files import Output, require_apart, require_empty_folder
 
     def checked(path: Path, *inputs: Path | None) -> Output:
-        job.require_outside_inputs(path, method_file, *inputs)
+        job.require_outside_inputs(path, *further_inputs, *inputs)
         return Output.checked(path, options.force, claims=job.workspace.checkpoints)
 
     _refuse_contradictions(options, job, setting)
@@ -68,7 +71,7 @@ def checked_outputs(options: ResultOptions, job: "Job", setting: str, method_fil
         is_folder = (job.model.model or "").startswith(PREFIX) and path.suffix != ".safetensors"
         outputs.model = [checked(path / name) for name in FILES] if is_folder else [checked(path)]
     if options.state:
-        job.require_outside_inputs(options.state, method_file, job.model.weights)
+        job.require_outside_inputs(options.state, *further_inputs, job.model.weights)
         Output.checked(options.state, force=True)
     if options.restored:
         job.require_outside_inputs(options.restored)

@@ -49,6 +49,10 @@ class Source(ABC):
         """Names for the images, found without decoding, that change whenever their files do."""
         return None
 
+    def is_like_imagenet_c(self) -> bool:
+        """Whether AlexNet's errors on that benchmark are a fair yardstick."""
+        return False
+
     def has(self, shift: Shift) -> bool:
         return True
 

@@ -12,9 +12,9 @@ from threadpoolctl import threadpool_limits
 
 from dtape_cli.datasets.base import Shift
 from dtape_cli.datasets.corruptions import CHUNK, corrupt
-from dtape_cli.datasets.corruptions.levels import LARGEST_SMALL
 from dtape_cli.datasets.dataset import Dataset
 from dtape_cli.datasets.manifest import Manifest
+from dtape_cli.datasets.names import LARGEST_SMALL
 from dtape_cli.datasets.pixels import Pixels
 from dtape_cli.datasets.writing import source_digest, write_benchmark
 from dtape_cli.digests import digest_of

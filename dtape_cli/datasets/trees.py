@@ -9,7 +9,7 @@ from dtape_cli.datasets.base import Shift, Source
 from dtape_cli.datasets.class_names import WORDNET_ID
 from dtape_cli.datasets.file_list import FileList
 from dtape_cli.datasets.folders import FolderSource, subfolders
-from dtape_cli.datasets.names import ALL_CORRUPTIONS, SEVERITIES
+from dtape_cli.datasets.names import ALL_CORRUPTIONS, IMAGENET_C_SIZE, SEVERITIES
 from dtape_cli.datasets.pixels import WHOLE, Framing, Keys, Pixels, Rows
 from dtape_cli.errors import UserError
 
@@ -107,6 +107,10 @@ class TreeSource(Source):
                 )
             self._folders[shift] = folder
         return self._folders[shift]
+
+    def is_like_imagenet_c(self) -> bool:
+        has_its_classes = all(map(WORDNET_ID.fullmatch, self.class_folders or [""]))
+        return has_its_classes and self.own_size() == IMAGENET_C_SIZE
 
     def has(self, shift: Shift) -> bool:
         return shift in self._tree

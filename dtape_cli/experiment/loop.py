@@ -123,11 +123,16 @@ class Loop:
         probabilities = adapter.step(x, views).float().softmax(1).cpu()
         outcome.seconds += time.perf_counter() - started
 
-        predictions = outcome.note_predictions(torch.from_numpy(batch.places), probabilities)
+        places = torch.from_numpy(batch.places)
+        predictions = outcome.note_predictions(places, probabilities)
         if self.compares and outcome.frozen is not None:
             outcome.frozen.view(-1)[batch.places] = torch.tensor(adapter.frozen_predictions(x), dtype=torch.int32)
         outcome.parts = dict(Counter(outcome.parts) + Counter(adapter.parts))
-        wrong = None if labels is None else predictions.numpy() != labels[batch.places % len(labels)]
+        wrong = None
+        if labels is not None:
+            answers = torch.from_numpy(labels[batch.places % len(labels)]).long()
+            outcome.note_losses(places, probabilities, answers)
+            wrong = (predictions != answers).numpy()
         outcome.note_batch(
             segment=block.segments.start,
             count=len(batch.places),

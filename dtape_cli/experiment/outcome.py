@@ -12,7 +12,7 @@ NO_PREDICTION = -1
 
 @dataclass
 class Outcome:
-    """Its tensors are indexed by segment, then by row in the input's own order. Version 1 lacks the last four."""
+    """Its tensors are indexed by segment, then by row in the input's own order. Version 1 lacks the last five."""
 
     predictions: Tensor  # NO_PREDICTION for a picture that was passed over
     confidences: Tensor
@@ -25,13 +25,15 @@ class Outcome:
     frozen: Tensor | None = None  # the frozen model's predictions, as far as they were wanted
     runners_up: Tensor | None = None  # the next classes, along a third dimension
     their_confidences: Tensor | None = None
+    losses: Tensor | None = None  # the negative log-likelihood of each label
 
     @classmethod
     def blank(cls, segments: int, count: int, top_k: int) -> "Outcome":
-        require_memory(4 * segments * count * (2 * top_k + 1), "Keeping the predictions", "Lower `limit` or `rounds`.")
+        require_memory(4 * segments * count * (2 * top_k + 2), "Keeping the predictions", "Lower `limit` or `rounds`.")
         classes = torch.full((segments, count), NO_PREDICTION, dtype=torch.int32)
         runners_up = torch.zeros(segments, count, top_k - 1, dtype=torch.int32)
         further = {"frozen": classes.clone(), "runners_up": runners_up, "their_confidences": runners_up.float()}
+        further["losses"] = torch.zeros(segments, count)
         return cls(classes, torch.zeros(segments, count), **further)  # type: ignore[arg-type]
 
     def note_predictions(self, places: Tensor, probabilities: Tensor) -> Tensor:
@@ -44,6 +46,11 @@ class Outcome:
             self.runners_up.flatten(0, 1)[places] = others.indices.int()
             self.their_confidences.flatten(0, 1)[places] = others.values
         return predictions
+
+    def note_losses(self, places: Tensor, probabilities: Tensor, labels: Tensor) -> None:
+        if self.losses is not None:
+            likelihoods = probabilities.gather(1, labels[:, None]).squeeze(1)
+            self.losses.view(-1)[places] = -likelihoods.clamp_min(torch.finfo().tiny).log()
 
     def note_batch(self, **measures: float | None) -> None:
         for name, value in measures.items():

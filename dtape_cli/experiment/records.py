@@ -32,6 +32,8 @@ def row_key(record: Record) -> str:
     method = record["method"]
     if method.get("version") == 1:  # which records from before methods had versions leave unsaid
         method = _without(method, "version")
+    if method.get("options", {}).get("optimiser") == "adam" and method["code_digest"] is None:  # and so this option
+        method = method | {"options": _without(method["options"], "optimiser")}
     return digest_of([method, _without(record["projection"], "diffusion")])
 
 

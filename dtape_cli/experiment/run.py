@@ -1,6 +1,7 @@
 """One run: a method on a stream, from its projections to its record."""
 
 import hashlib
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from dtape_cli.adapter.recipe import Recipe
 from dtape_cli.cache.export import export_pictures
 from dtape_cli.cache.planning import Plan
 from dtape_cli.classifiers.loading import LoadedClassifier
+from dtape_cli.datasets.class_names import IMAGENET_CLASSES
 from dtape_cli.datasets.classes import UNLABELLED, Classes
 from dtape_cli.datasets.dataset import Dataset
 from dtape_cli.datasets.pixels import Rows, image_keys
@@ -22,6 +24,7 @@ from dtape_cli.errors import UserError
 from dtape_cli.experiment.carrying import CarriedState
 from dtape_cli.experiment.gallery import collect_examples, collect_gallery, write_gallery
 from dtape_cli.experiment.loop import CHECKPOINT, Loop
+from dtape_cli.experiment.measures import mean_corruption_error, packed
 from dtape_cli.experiment.outcome import Outcome
 from dtape_cli.experiment.outputs import Outputs
 from dtape_cli.experiment.predictions import predictions_csv, to_label_csv
@@ -30,10 +33,12 @@ from dtape_cli.experiment.reader import Reader
 from dtape_cli.experiment.records import Record, find_record, record_name, write_record
 from dtape_cli.experiment.saving import choose_saved_model
 from dtape_cli.experiment.streams import Stream
-from dtape_cli.experiment.summary import measure_drift, summarise
+from dtape_cli.experiment.summary import measure_drift, summarise, wrong_pictures
 from dtape_cli.experiment.verdict import Comparison, verdict
 from dtape_cli.files import Output, require_writable, staged_folder
 from dtape_cli.workspace import Workspace
+
+PROBED_ONE_IN = 6
 
 
 @dataclass
@@ -164,6 +169,8 @@ class Run:
         adapter = Adapter.of(self.recipe)
         carried = CarriedState(outputs.state, adapter) if outputs.state else None
         adapter.health.classes_may_be_few = self.stream.setting == "correlated"
+        if self.dataset.source.corruptions:  # where no verdict needs the frozen model's predictions anyway
+            adapter.probed = min(adapter.probed, math.ceil(self.stream.batch_size / PROBED_ONE_IN))
         with self.dataset:
             self.plan.announce(self.confirm_long_job)
             loop = self._loop(adapter, carried, outputs)
@@ -173,6 +180,10 @@ class Run:
             record = self.description(loop.origin)
         result = summarise(outcome, adapter, self.stream, self.labels)
         record |= {"result": result, "batches": outcome.batches}
+        if self.labels is not None:
+            record["wrong"] = [packed(one) for one in wrong_pictures(outcome, self.labels)]
+            if self.dataset.source.is_like_imagenet_c() and self.recipe.source.classes == IMAGENET_CLASSES:
+                result["mce"] = mean_corruption_error(result["segments"])
 
         files: list[tuple[Output, bytes]] = []
         if outputs.model:

@@ -38,7 +38,7 @@ class SavedModel:
 
 def _batches(dataset: Dataset, stream: Stream, places: Rows, device: torch.device) -> Iterator[torch.Tensor]:
     reader = Reader(dataset, stream, None)
-    count = -(-len(places) // default_batch_size(dataset.size))
+    count = -(-len(places) // default_batch_size(dataset.size, is_benchmark=False))
     return (to_tensor(reader.pixels(some), device) for some in np.array_split(places, count))
 
 

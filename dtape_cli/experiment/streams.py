@@ -10,7 +10,7 @@ import numpy as np
 
 from dtape_cli.datasets.base import Shift, Source
 from dtape_cli.datasets.benchmark import default_corruptions
-from dtape_cli.datasets.names import ALL_CORRUPTIONS, SEVERITIES
+from dtape_cli.datasets.names import ALL_CORRUPTIONS, LARGEST_SMALL, SEVERITIES
 from dtape_cli.datasets.pixels import Rows
 from dtape_cli.errors import UserError, require_choice
 
@@ -32,9 +32,11 @@ class Block(NamedTuple):
     resets: bool
 
 
-def default_batch_size(side: int) -> int:
-    """The paper's; but gradients for 200 large images would take tens of gigabytes."""
-    return 200 if side <= 64 else 32
+def default_batch_size(side: int, is_benchmark: bool) -> int:
+    """The published ones. The gradients of 64 large images take much memory, so plain data gets half."""
+    if side <= LARGEST_SMALL:
+        return 200
+    return 64 if is_benchmark else 32
 
 
 def check_shifts(corruptions: Sequence[str], severities: Sequence[int], further: Sequence[str] = ()) -> None:

@@ -2,7 +2,9 @@
 
 from statistics import fmean
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from dtape_cli.adapter.adapter import Adapter
 from dtape_cli.classifiers.classifier import Classifier
@@ -11,6 +13,7 @@ from dtape_cli.datasets.base import Shift
 from dtape_cli.datasets.dataset import Dataset
 from dtape_cli.datasets.pixels import Rows
 from dtape_cli.devices import to_tensor
+from dtape_cli.experiment.measures import calibration_error
 from dtape_cli.experiment.outcome import NO_PREDICTION, Outcome
 from dtape_cli.experiment.records import Record
 from dtape_cli.experiment.streams import Stream
@@ -18,13 +21,29 @@ from dtape_cli.methods.plus.drift import read
 from dtape_cli.methods.plus.judging import FAR, QUIET
 
 
-def summarise(outcome: Outcome, adapter: Adapter, stream: Stream, labels: Rows | None) -> Record:
-    segments: list[Record] = []
-    for segment, predicted in zip(stream.segments, outcome.predictions.numpy(), strict=True):
-        is_read = predicted != NO_PREDICTION
+def wrong_pictures(outcome: Outcome, labels: Rows) -> list[NDArray[np.bool_]]:
+    """For each segment, among the pictures that could be read."""
+    return [(predicted != labels)[predicted != NO_PREDICTION] for predicted in outcome.predictions.numpy()]
+
+
+def _segments(outcome: Outcome, stream: Stream, labels: Rows | None) -> list[Record]:
+    wrong = [] if labels is None else wrong_pictures(outcome, labels)
+    segments = []
+    for number, segment in enumerate(stream.segments):
+        is_read = outcome.predictions[number] != NO_PREDICTION
         count = int(is_read.sum())
-        error = None if labels is None else 100 * int((predicted != labels)[is_read].sum()) / count
-        segments.append({**segment.shift._asdict(), "round": segment.round, "count": count, "error": error})
+        figures: Record = {"error": None}
+        if wrong:
+            figures["error"] = 100 * int(wrong[number].sum()) / count
+            figures["ece"] = calibration_error(outcome.confidences[number, is_read].numpy(), wrong[number])
+        if wrong and outcome.losses is not None:
+            figures["nll"] = float(outcome.losses[number, is_read].double().mean())
+        segments.append({**segment.shift._asdict(), "round": segment.round, "count": count} | figures)
+    return segments
+
+
+def summarise(outcome: Outcome, adapter: Adapter, stream: Stream, labels: Rows | None) -> Record:
+    segments = _segments(outcome, stream, labels)
 
     def mean(some: list[Record]) -> float | None:
         return None if labels is None else fmean(segment["error"] for segment in some)

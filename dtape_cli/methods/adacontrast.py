@@ -1,6 +1,7 @@
 """AdaContrast (Chen et al., 2022): contrastive learning, with pseudo-labels refined by their neighbours."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from dtape_cli.classifiers.statistics import use_batch_statistics
 from dtape_cli.methods.augmentation import contrastive_view, flip_some
 from dtape_cli.methods.base import Method
 from dtape_cli.methods.draws import generator
+from dtape_cli.methods.published import Benchmark, Published
 from dtape_cli.methods.ranges import Amount, Count, PositiveAmount, PositiveCount, Share
 from dtape_cli.methods.updates import follow, take_step
 
@@ -24,6 +26,7 @@ def _unit_features(model: Classifier, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class AdaContrast(Method):
+    published: ClassVar[Published] = {Benchmark.IMAGENET_C: {}}
     state = ("model", "follower", "optimiser", "keys", "key_labels", "bank", "bank_probabilities")
 
     def __init__(

@@ -9,6 +9,7 @@ from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.copying import frozen_copy
 from dtape_cli.classifiers.statistics import batch_norms, store_statistics
 from dtape_cli.diffusion.settings import Sampler
+from dtape_cli.methods.published import Published, benchmark_for
 
 
 class Method(nn.Module):
@@ -21,6 +22,7 @@ class Method(nn.Module):
     adapts: ClassVar[bool] = True  # whether its health is worth watching
     prefers_bf16: ClassVar[bool] = False  # whether it costs enough for the small loss of precision to pay
     guards_itself: ClassVar[bool] = False  # whether it stays with the frozen model where adapting would do harm
+    published: ClassVar[Published] = {}
     version: ClassVar[int] = 1  # raise it whenever the same options give other results
     # The attributes that a step may change. Unless a class names them itself, all of its attributes count.
     state: ClassVar[Sequence[str]]
@@ -35,7 +37,7 @@ class Method(nn.Module):
     @classmethod
     def defaults_for(cls, model: Classifier) -> dict[str, Any]:
         """Options whose default is another for this classifier."""
-        return {}
+        return cls.published.get(benchmark_for(model), {})
 
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
         """Return logits for the images `x`, and learn from them. `views` are their projections."""

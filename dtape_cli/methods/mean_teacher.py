@@ -1,4 +1,4 @@
-"""What CoTTA and D-TAPE share: a student that learns, and a teacher that follows it."""
+"""What CoTTA, RMT and D-TAPE share: a student that learns, and a teacher that follows it."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from dtape_cli.classifiers.statistics import use_batch_statistics
 from dtape_cli.methods.augmentation import augment
 from dtape_cli.methods.base import Method
 from dtape_cli.methods.losses import confidence
-from dtape_cli.methods.updates import adam, follow, restore_at_random, take_step
+from dtape_cli.methods.updates import OptimiserName, follow, make_optimiser, restore_at_random, take_step
 
 
 class MeanTeacher(Method):
@@ -20,13 +20,20 @@ class MeanTeacher(Method):
     prefers_bf16 = True
 
     def __init__(
-        self, model: Classifier, lr: float, momentum: float, augmentations: int, threshold: float, restore: float
+        self,
+        model: Classifier,
+        lr: float,
+        momentum: float,
+        augmentations: int = 0,
+        threshold: float = 0.0,
+        restore: float = 0.0,
+        optimiser: OptimiserName = "adam",
     ) -> None:
         super().__init__(model)
         use_batch_statistics(model)
         self.student = frozen_copy(model)
         self.anchor = frozen_copy(model) if augmentations or restore else None
-        self.optimiser = adam(self.student.parameters(), lr)
+        self.optimiser = make_optimiser(optimiser, self.student.parameters(), lr)
         self.momentum, self.augmentations, self.threshold, self.restore = momentum, augmentations, threshold, restore
 
     def teach(self, inputs: Sequence[Tensor]) -> list[Tensor]:

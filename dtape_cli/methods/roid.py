@@ -1,6 +1,7 @@
 """ROID (Marsden et al., 2024): weighted self-training of the normalisation layers, held near the source."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -11,8 +12,9 @@ from dtape_cli.classifiers.statistics import normalisation_parameters, use_batch
 from dtape_cli.methods.augmentation import augment
 from dtape_cli.methods.base import Method
 from dtape_cli.methods.losses import entropy, symmetric_cross_entropy
+from dtape_cli.methods.published import SLOW_SGD, Benchmark, Published
 from dtape_cli.methods.ranges import Amount, PositiveAmount, Share
-from dtape_cli.methods.updates import adam, follow, take_step
+from dtape_cli.methods.updates import OptimiserName, follow, make_optimiser, take_step
 
 
 def _to_unit_range(values: Tensor) -> Tensor:
@@ -25,6 +27,7 @@ def soft_likelihood_ratio(logits: Tensor) -> Tensor:
 
 
 class Roid(Method):
+    published: ClassVar[Published] = {Benchmark.IMAGENET_C: SLOW_SGD}
     state = ("model", "optimiser", "trend")
 
     def __init__(
@@ -34,10 +37,11 @@ class Roid(Method):
         momentum: Share = 0.99,  # of the weights, against the pull of the source
         trend_momentum: Share = 0.9,
         temperature: PositiveAmount = 1 / 3,
+        optimiser: OptimiserName = "adam",
     ) -> None:
         super().__init__(model)
         use_batch_statistics(model)
-        self.optimiser = adam(normalisation_parameters(model), lr)
+        self.optimiser = make_optimiser(optimiser, normalisation_parameters(model), lr)
         self.source = [parameter.detach().clone() for parameter in normalisation_parameters(model)]
         self.trend = torch.full((model.classes,), 1 / model.classes, device=model.mean.device)
         self.momentum, self.trend_momentum, self.temperature = momentum, trend_momentum, temperature

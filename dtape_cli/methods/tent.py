@@ -1,6 +1,7 @@
 """TENT (Wang et al., 2021): minimise entropy through the normalisation layers' scales and shifts."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -8,17 +9,19 @@ from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.statistics import normalisation_parameters, use_batch_statistics
 from dtape_cli.methods.base import Method
 from dtape_cli.methods.losses import entropy
+from dtape_cli.methods.published import SLOW_SGD, Benchmark, Published
 from dtape_cli.methods.ranges import Amount
-from dtape_cli.methods.updates import adam, take_step
+from dtape_cli.methods.updates import OptimiserName, make_optimiser, take_step
 
 
 class Tent(Method):
+    published: ClassVar[Published] = {Benchmark.IMAGENET_C: SLOW_SGD}
     state = ("model", "optimiser")
 
-    def __init__(self, model: Classifier, lr: Amount = 1e-3) -> None:
+    def __init__(self, model: Classifier, lr: Amount = 1e-3, optimiser: OptimiserName = "adam") -> None:
         super().__init__(model)
         use_batch_statistics(model)
-        self.optimiser = adam(normalisation_parameters(model), lr)
+        self.optimiser = make_optimiser(optimiser, normalisation_parameters(model), lr)
 
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
         logits: Tensor = self.model(x)

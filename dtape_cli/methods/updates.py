@@ -1,6 +1,7 @@
 """Changing weights: optimiser steps, moving averages and restores, each fused over all parameters."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -8,13 +9,27 @@ from torch import Tensor, nn
 from dtape_cli.errors import UserError
 from dtape_cli.methods.draws import generator
 
+OptimiserName = Literal["adam", "sgd"]
 
-def adam(parameters: Iterable[Tensor], lr: float) -> torch.optim.Optimizer:
-    """Unfreezes the parameters, and returns their optimiser."""
+
+def _unfrozen(parameters: Iterable[Tensor]) -> list[Tensor]:
     trained = [parameter.requires_grad_() for parameter in parameters if parameter.is_floating_point()]
     if not trained:
         raise UserError("This method trains normalisation layers, and the classifier has none. Choose another method.")
-    return torch.optim.Adam(trained, lr=lr, fused=True)
+    return trained
+
+
+def adam(parameters: Iterable[Tensor], lr: float) -> torch.optim.Optimizer:
+    """Unfreezes the parameters, and returns their optimiser."""
+    return torch.optim.Adam(_unfrozen(parameters), lr=lr, fused=True)
+
+
+def sgd(parameters: Iterable[Tensor], lr: float, nesterov: bool = True) -> torch.optim.Optimizer:
+    return torch.optim.SGD(_unfrozen(parameters), lr, momentum=0.9, nesterov=nesterov, foreach=True)
+
+
+def make_optimiser(name: OptimiserName, parameters: Iterable[Tensor], lr: float) -> torch.optim.Optimizer:
+    return adam(parameters, lr) if name == "adam" else sgd(parameters, lr)
 
 
 def take_step(optimiser: torch.optim.Optimizer, loss: Tensor) -> None:

@@ -9,7 +9,8 @@ import numpy as np
 
 from dtape_cli.datasets.corruptions import blur, digital, noise, weather
 from dtape_cli.datasets.corruptions.filters import truncate
-from dtape_cli.datasets.corruptions.levels import LARGEST_SMALL, Level
+from dtape_cli.datasets.corruptions.levels import Level
+from dtape_cli.datasets.names import LARGEST_SMALL
 from dtape_cli.datasets.pixels import Pixels
 
 CHUNK = 100  # small images

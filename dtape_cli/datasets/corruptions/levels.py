@@ -5,7 +5,6 @@ from typing import NamedTuple, TypeVar
 
 from dtape_cli.datasets.pixels import Framing
 
-LARGEST_SMALL = 64  # pixels a side
 IMAGENET_C_FRAMING = Framing(224 / 256, "bilinear")
 
 Setting = TypeVar("Setting")
