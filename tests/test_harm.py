@@ -36,8 +36,10 @@ def test_tasks_unlike_cifar_10(dtape, tmp_path, sample, task, parts):
 def test_the_terminal_says_which_parts_were_in_use(dtape, tmp_path, sample):
     np.save(tmp_path / "blurred.npy", corrupt(sample[0], "gaussian_blur", 5))
     job = ("adapt", "--model", "embedded", "--method", "plus-direct", "--data")
-    assert "frozen model 100%" in dtape(*job, assets.SAMPLE).stdout
-    assert "batch statistics 100%, equalising 100%" in dtape(*job, tmp_path / "blurred.npy").stdout
+    assert "kept your model as it is" in " ".join(dtape(*job, assets.SAMPLE).stdout.split())
+    said = " ".join(dtape(*job, tmp_path / "blurred.npy").stdout.split())
+    assert "took the normalisation statistics from your pictures, evened out their contrast" in said
+    assert "batch statistics 100%" in dtape(*job, "embedded", "--corruption", "gaussian_blur").stdout
 
 
 def has_the_source_weights(path):

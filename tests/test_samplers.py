@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from dtape_cli.api import project
 from dtape_cli.devices import to_tensor
 from dtape_cli.diffusion import samplers
+from dtape_cli.diffusion.denoiser import Denoiser
 from dtape_cli.diffusion.lowpass import lowpass
 from dtape_cli.diffusion.noise import GOLDEN, Noise, splitmix64
 from dtape_cli.diffusion.noise_level import colour_noise, grey_noise
@@ -111,8 +112,14 @@ def test_fast_matches_diffusers_on_an_image_without_noise(pair):
 @pytest.mark.parametrize("shape", [(2, 3, 32, 32), (2, 1, 32, 32)], ids=["colour", "grey"])
 def test_fast_hands_the_unet_noise_that_is_alike_in_every_direction(shape):
     seen = []
+
+    class Watching(Denoiser):
+        def __call__(self, x, sigma):
+            seen.append(x)
+            return x
+
     x0 = 0.1 * torch.randn(shape, generator=seeded(9)).expand(2, 3, 32, 32)
-    samplers.fast(lambda x, sigma: seen.append(x) or x, x0, draw, Fast())
+    samplers.fast(Watching(), x0, draw, Fast())
     covariance = seen[0].transpose(0, 1).flatten(1).cov()
     torch.testing.assert_close(covariance / 0.22**2, torch.eye(3), atol=0.12, rtol=0)
 

@@ -11,7 +11,7 @@ ACTIONS = {
     "batch statistics": "took the normalisation statistics from your pictures",
     "balanced statistics": "took the normalisation statistics from your pictures",
     "equalising": "evened out their contrast",
-    "matching": "evened out their sharpness and colour",
+    "matching": "corrected their sharpness",
     "projection": "restored them with the diffusion model",
     "learning": "trained a copy of the model on them",
 }

@@ -5,7 +5,9 @@ import functools
 import inspect
 import logging
 import os
+import shutil
 import sys
+import textwrap
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from typing import Annotated, Any, NoReturn
@@ -150,7 +152,11 @@ def _root(
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + for_the_terminal(record.getMessage()).rstrip(), file=sys.stderr)  # above any progress bar
+        note = prefix + for_the_terminal(record.getMessage()).rstrip()
+        if sys.stderr.isatty():  # paths stay whole, so that they can be copied
+            width = shutil.get_terminal_size().columns
+            note = textwrap.fill(note, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+        print(note, file=sys.stderr)  # above any progress bar
 
 
 def main() -> None:

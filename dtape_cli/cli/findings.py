@@ -19,7 +19,7 @@ def findings(record: dict[str, Any], results: ResultOptions) -> str:
     paragraphs = []
     if "verdict" in result:
         *sentences, headline = map(for_the_terminal, verdict_sentences(result))
-        paragraphs.append(rendered([Text(" ".join(sentences)), Text(f"\n{headline}", "bold")]))
+        paragraphs.append(rendered([Text("\n".join(sentences)), Text(f"\n{headline}", "bold")]))
     elif result["mean_error"] is not None:
         paragraphs.append(tables_as_text(build_tables([record])))
     if remarks := " ".join(_remarks(result, results)):

@@ -35,6 +35,11 @@ class Classes:
     def name(self, label: int) -> str:
         return self.names.get(self.output(label), f"class {self.output(label)}")
 
+    def short_name(self, label: int) -> str:
+        """ImageNet's names list synonyms, which would bury a sentence or a caption."""
+        name = self.name(label)
+        return name.partition(", ")[0] if len(self.names) == IMAGENET_CLASSES else name
+
     def __str__(self) -> str:
         pairs = [f"{folder} = {output}" for folder, output in self.folders.items()]
         rest = f", and {len(pairs) - MOST_SHOWN:,} more" if len(pairs) > MOST_SHOWN else ""

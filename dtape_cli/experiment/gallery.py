@@ -55,7 +55,9 @@ def collect_examples(
         positions = np.sort(np.random.default_rng(0).permutation(np.flatnonzero(mask))[:FEWEST_COLUMNS])
         if len(positions):
             pairs = zip(comparison.frozen[positions], comparison.adapted[positions], strict=True)
-            captions = np.array([f"{classes.name(before)} → {classes.name(after)}" for before, after in pairs])
+            captions = np.array(
+                [f"{classes.short_name(before)} → {classes.short_name(after)}" for before, after in pairs]
+            )
             pixels = dataset.read(Shift(), positions)
             restored = {"restored": projections.of(samplers[0], pixels)} if samplers else {}
             galleries[kind] = {"captions": captions, "original": pixels, **restored}

@@ -87,7 +87,7 @@ def _classes_that_changed(comparison: Comparison, classes: Classes) -> list[Reco
     fixed, broken = (Counter(comparison.labels[mask].tolist()) for mask in (comparison.is_fixed, comparison.is_broken))
     labels = sorted(fixed | broken, key=lambda label: (-abs(fixed[label] - broken[label]), label))
     most = [label for label in labels[:CLASSES_SHOWN] if fixed[label] != broken[label]]
-    return [{"class": classes.name(label), "fixed": fixed[label], "broken": broken[label]} for label in most]
+    return [{"class": classes.short_name(label), "fixed": fixed[label], "broken": broken[label]} for label in most]
 
 
 def _is_near_chance(errors: list[float | None], labelled: int, outputs: int) -> bool:
