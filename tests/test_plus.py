@@ -16,6 +16,8 @@ from dtape_cli.diffusion.equalising import band_levels, stretch
 from dtape_cli.diffusion.reference import SAMPLE_BANDS, sample_reference
 from dtape_cli.diffusion.spectrum import matched, mean_levels, spectrum
 from dtape_cli.methods.plus import drift, evidence
+from dtape_cli.methods.plus.drift import Reading
+from dtape_cli.methods.plus.judging import Finding, diagnose
 from dtape_cli.methods.plus.mirror import MirrorCheck
 from dtape_cli.methods.plus.norm import AdaptiveNorm, Mixture
 
@@ -135,3 +137,13 @@ def test_only_classes_that_a_mirror_swaps_lose_it():
     assert torch.equal(check.allows(plain), labels > 1)
     check.observe(plain, plain.roll(1, 1))
     assert not check.allows(plain).any()
+
+
+@pytest.mark.parametrize(
+    ("classes", "unexplained", "finding"),
+    [(21, 0.12, Finding.MIXED), (8, 0.12, Finding.LOPSIDED), (21, 0.05, Finding.LOPSIDED)],
+)
+def test_plain_drift_on_many_classes_gets_batch_statistics_even_where_margins_shrink(classes, unexplained, finding):
+    margins = torch.linspace(0.01, 1, 64)[:, None] ** 2
+    frozen = Reading(margins * torch.eye(1000)[torch.arange(64) % classes], 0.09, unexplained)
+    assert diagnose(frozen, frozen, 0.6 * margins * torch.eye(1000)[:64], lopsided=0.18) is finding

@@ -13,6 +13,7 @@ from dtape_cli import assets
 from dtape_cli.api import Adapter, UserError, project, train
 from dtape_cli.devices import to_tensor
 from dtape_cli.diffusion.equalising import band_levels, stretch
+from dtape_cli.diffusion.noise_level import NoiseLevel
 from dtape_cli.diffusion.projector import Projector
 from dtape_cli.diffusion.settings import Fast
 from dtape_cli.diffusion.small import trainer, training
@@ -117,6 +118,17 @@ def test_orthogonalising_keeps_the_directions_and_levels_their_sizes():
     matrix = torch.randn(40, 8, generator=torch.Generator().manual_seed(0)) * torch.arange(1, 9)
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
     torch.testing.assert_close(left.T @ orthogonalised(matrix) @ right.T, torch.eye(8), atol=0.35, rtol=0)
+
+
+def test_noise_that_resizing_has_smoothed_is_found_and_removed(real_photos):
+    clean = to_tensor(real_photos[0][:3])
+    coarse = torch.randn(3, 3, 160, 160, generator=torch.Generator().manual_seed(0))
+    noisy = (clean + 0.12 * torch.nn.functional.interpolate(coarse, 224, mode="bicubic")).clamp(0, 1)
+    sigma = 2 * float((noisy - clean).std())
+    assert NoiseLevel.of(2 * noisy - 1).grey.mean() < 0.6 * sigma
+    assert 0.8 * sigma < NoiseLevel.of(2 * noisy - 1, with_grain=True).grey.mean() < 1.6 * sigma
+    assert NoiseLevel.of(2 * clean - 1, with_grain=True).grey.mean() < 0.6 * sigma
+    assert (project(noisy, level=0.01) - clean).square().mean() < 0.3 * (noisy - clean).square().mean()
 
 
 def test_photo_is_small_and_denoises_photographs_of_any_size(real_photos):

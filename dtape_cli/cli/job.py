@@ -152,9 +152,10 @@ class Job:
         """The classifier's outputs before any restriction, the names that the user gave them, and their own."""
         outputs, file = self._loaded.model.classes, self.data.classes
         given = read_class_names(file, outputs) if file else None
-        # Without any, ImageNet's names are not worth their import.
-        has_names = self.source.has_files or self.source.class_folders or self.model.class_subset or self.labels
-        return outputs, given, self._loaded.class_names(with_imagenet=bool(has_names))
+        # A benchmark of arrays shows no names, so ImageNet's are not worth their import.
+        source = self.source
+        shows_names = not source.corruptions or source.has_files or source.class_folders or self.model.class_subset
+        return outputs, given, self._loaded.class_names(with_imagenet=bool(shows_names))
 
     @cached_property
     def classes(self) -> Classes:

@@ -17,7 +17,7 @@ class Denoiser(ABC):
         """Estimate x₀ from x = x₀ + sigma · noise. Images are fp32 in [-1, 1], and each has its own sigma."""
 
     def zoom(self, side: int) -> int:
-        """What the one-pass samplers multiply the low-pass factor by, for images of this side."""
+        """What the one-pass samplers multiply the low-pass factor by, at this side. Above 1, they look for grain."""
         return 1
 
     def timestep_for(self, sigma: Tensor) -> Tensor:

@@ -101,18 +101,20 @@ def ilvr(model: Denoiser, x0: Tensor, draw: Draw, settings: Ilvr) -> Tensor:
 
 def fast(model: Denoiser, x0: Tensor, draw: Draw, settings: Fast) -> Tensor:
     """The paper's projection in one pass, from a noise level chosen for each image."""
-    present = NoiseLevel.of(x0)
+    zoom = model.zoom(x0.shape[-1])
+    present = NoiseLevel.of(x0, with_grain=zoom > 1)
     sigma = present.grey.clamp_min(settings.level)
     denoised = model(present.top_up(x0, sigma, draw(0)), settings.overshoot * sigma)
-    return refine(denoised, x0, settings.scale * model.zoom(x0.shape[-1]), settings.alpha)
+    return refine(denoised, x0, settings.scale * zoom, settings.alpha)
 
 
 def restore(model: Denoiser, x0: Tensor, draw: Draw, settings: Restore) -> Tensor:
     """Equalise, then denoise once. No noise is added, so no detail is lost to it."""
     x0 = equalise(x0 / 2 + 0.5, model.reference.bands_at(x0.shape[-1]), may_cut=False) * 2 - 1
-    sigma = NoiseLevel.of(x0).grey.clamp_min(settings.level)
+    zoom = model.zoom(x0.shape[-1])
+    sigma = NoiseLevel.of(x0, with_grain=zoom > 1).grey.clamp_min(settings.level)
     denoised = model(x0, settings.overshoot * sigma)
-    return refine(denoised, x0, settings.scale * model.zoom(x0.shape[-1]), settings.alpha)
+    return refine(denoised, x0, settings.scale * zoom, settings.alpha)
 
 
 def blur(model: None, x0: Tensor, draw: Draw, settings: Blur) -> Tensor:

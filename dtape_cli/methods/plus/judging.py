@@ -18,6 +18,7 @@ SAME_CLASSES, COLLAPSED, ONE_CLASS = 0.92, 0.7, 0.3
 CLEARER, MUCH_CLEARER, AS_CLEAR, NEARLY_AS_CLEAR = 1.1, 1.3, 0.9, 0.7
 # Correlations with the originals' logits.
 FOLLOWS, RELATED, DISTANTLY_RELATED = 0.7, 0.5, 0.25
+MANY_CLASSES = 16  # effective ones, among which batch statistics erase no class
 LEAST_CHANGE = 0.025  # of the predictions; less is not worth any risk
 
 
@@ -74,7 +75,8 @@ def diagnose(frozen: Reading, restored: Reading, batch: Tensor, lopsided: float)
     )
     if not has_drifted:
         return Finding.NO_DRIFT
-    if _is_as_diverse(best.logits, batch, 1 - lopsided):
+    is_varied = diversity(best.logits) > math.log(MANY_CLASSES) and frozen.unexplained > FAR
+    if is_varied or _is_as_diverse(best.logits, batch, 1 - lopsided):
         return Finding.MIXED
     if view_helps and is_near and is_clearer(restored.logits, batch):
         return Finding.RESTORED
