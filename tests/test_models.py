@@ -20,6 +20,10 @@ from dtape_cli.methods.registry import choose_method
 
 UNUSUAL = ROOT / "tests/unusual_models.py"
 EAGER = {
+    "eata": {"margin": 1, "similarity": 1},
+    "sar": {"margin": 1, "lr": 0.1},
+    "deyo": {"margin": 1, "plpd": 0},
+    "rotta": {"memory": 32, "momentum": 0.5},
     "dtape-plus": {"lopsided": 100.0, "lr": 1.0},
     "plus-direct": {"lopsided": 100.0},
     "cotta": {"augmentations": 2},

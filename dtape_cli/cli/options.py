@@ -17,7 +17,7 @@ GROUPS = {  # of the help. Other options come first, as the command's own
     "Stream": "setting order rounds seeds batch_size",
     "Projection": "diffusion projection_seed precision compile no_project",
     "Sampler": "sampler start steps scale guidance alpha norm level overshoot sigma",
-    "General": "workdir device seed json force yes help",
+    "General": "workdir device shard seed json force yes help",
 }
 
 Force = Annotated[bool, Option("--force", help="Overwrite what is there.")]
