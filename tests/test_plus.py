@@ -17,7 +17,7 @@ from dtape_cli.diffusion.reference import SAMPLE_BANDS, sample_reference
 from dtape_cli.diffusion.spectrum import matched, mean_levels, spectrum
 from dtape_cli.methods.plus import drift, evidence
 from dtape_cli.methods.plus.drift import Reading
-from dtape_cli.methods.plus.judging import Finding, diagnose
+from dtape_cli.methods.plus.judging import Finding, beats_frozen, diagnose
 from dtape_cli.methods.plus.mirror import MirrorCheck
 from dtape_cli.methods.plus.norm import AdaptiveNorm, Mixture
 
@@ -147,3 +147,11 @@ def test_plain_drift_on_many_classes_gets_batch_statistics_even_where_margins_sh
     margins = torch.linspace(0.01, 1, 64)[:, None] ** 2
     frozen = Reading(margins * torch.eye(1000)[torch.arange(64) % classes], 0.09, unexplained)
     assert diagnose(frozen, frozen, 0.6 * margins * torch.eye(1000)[:64], lopsided=0.18) is finding
+
+
+@pytest.mark.parametrize(("classes", "is_trusted"), [(10, True), (1000, False)])
+def test_a_quarter_of_changed_predictions_shows_drift_among_few_classes_only(classes, is_trusted):
+    predicted = torch.arange(32) % 8
+    frozen = Reading(torch.eye(classes)[predicted], 0.05)
+    adapted = torch.eye(classes)[torch.cat([predicted[:8].roll(1), predicted[8:]])]
+    assert beats_frozen(1.0, adapted, frozen) is is_trusted

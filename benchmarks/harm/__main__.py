@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harm.scoring import save_model, score
-from benchmarks.harm.tasks import Task, drifted
+from benchmarks.harm.tasks import Task, drifted, tiled
 from dtape_cli.assets import EMBEDDED
 from dtape_cli.workspace import Workspace
 
@@ -50,9 +50,9 @@ def streams(options, folder):
         photos, labels = test["images"], test["labels"]
     for name, task in TASKS.items():
         if options.tiles == 1 or task.head == "pooled":
-            model = save_model(task, task.model(photos[TRAINING], options.seed), folder)
+            model = save_model(task, task.model(photos[TRAINING], options.seed, options.tiles), folder)
             images, classes = task.stream(photos[STREAM], options.seed)
-            yield name, *model, np.tile(images, (1, options.tiles, options.tiles, 1)), classes, task.drift == "clean"
+            yield name, *model, tiled(images, options.tiles), classes, task.drift == "clean"
     if options.tiles > 1:
         return
     for name, (classes, drift, count) in CIFAR_TASKS.items():

@@ -9,6 +9,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from benchmarks.harm.cues import CUES, DRIFTS, to_bytes
+from dtape_cli.classifiers.statistics import store_statistics
 from dtape_cli.devices import to_tensor
 
 TRAINING_IMAGES, STEPS = 1400, 250
@@ -31,6 +32,10 @@ def pictures(cue, photos, rng):
 
 def drifted(images, drift, rng):
     return to_bytes(np.stack([DRIFTS[drift](x.astype(float), rng) for x in images]))
+
+
+def tiled(images, tiles):
+    return np.tile(images, (1, tiles, tiles, 1))
 
 
 def rows_with_share(labels, share, count):
@@ -82,11 +87,14 @@ class Task:
     count: int = 200
     head: str = "pooled"
 
-    def model(self, photos, seed):
+    def model(self, photos, seed, tiles=1):
         torch.manual_seed(seed)
         photos = np.resize(photos, (TRAINING_IMAGES, *photos.shape[1:]))
         images, labels = pictures(self.cue, photos, np.random.default_rng([seed, 0]))
-        return train(network(labels.max() + 1, self.norm, self.head), images, labels, self.smoothing)
+        net = train(network(labels.max() + 1, self.norm, self.head), images, labels, self.smoothing)
+        if tiles > 1:  # or the seams and the lack of borders would be a drift, in every stream
+            store_statistics(net, to_tensor(tiled(images[:400], tiles)).split(100))
+        return net
 
     def stream(self, photos, seed):
         rng = np.random.default_rng([seed, 1])

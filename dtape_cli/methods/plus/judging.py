@@ -129,6 +129,7 @@ def beats_frozen(clear: float, logits: Tensor, frozen: Reading) -> bool:
     if changed <= LEAST_CHANGE:
         return False
     is_plain = frozen.unexplained > FAR or frozen.distance > 2 * FAR
-    needed = _chance(logits) + (0.55 if is_plain else max(0.55, 1.3 - 3 * changed))
+    weight = 3 if logits.shape[1] <= MANY_CLASSES else 1.5  # among many classes, clean images often change too
+    needed = _chance(logits) + (0.55 if is_plain else max(0.55, 1.3 - weight * changed))
     is_better = clear * diversity(logits) > needed * clearance(frozen.logits) * diversity(frozen.logits)
     return is_better or has_collapsed(frozen, logits)
