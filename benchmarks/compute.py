@@ -26,7 +26,7 @@ PAPER_STEPS = 10
 
 
 def sample(count, corruption="fog"):
-    return EmbeddedSource().read(Shift(corruption, 5), np.arange(count) % 200, 32)
+    return EmbeddedSource().read(Shift(corruption, 5) if corruption else Shift(), np.arange(count) % 200, 32)
 
 
 def run_projector(projector, sampler, pixels):

@@ -30,7 +30,7 @@ MODEL = ("--model", f"{__file__}:light_classifier", "--size", 224)
 def write_photos(folder, count):
     folder.mkdir()
     rng = np.random.default_rng(0)
-    for number, image in enumerate(sample(count, "brightness")):
+    for number, image in enumerate(sample(count, None)):
         enlarged = Image.fromarray(image ^ rng.integers(0, 8, image.shape, np.uint8)).resize((224, 224))
         enlarged.save(folder / f"{number}.jpg")
     return folder

@@ -40,7 +40,7 @@ BATCH = 100
 def a_distance(one: Vectors, other: Vectors, inverse_regularisation: float = 1.0, seed: int = 0) -> float:
     """max(0, 2(1 - 2ε)), where ε is a linear classifier's held-out error. A row and its twin stay on one side."""
     train, test = np.array_split(np.random.default_rng(seed).permutation(len(one)), 2)
-    judge = make_pipeline(StandardScaler(), LogisticRegression(C=inverse_regularisation, max_iter=300))
+    judge = make_pipeline(StandardScaler(copy=False), LogisticRegression(C=inverse_regularisation, max_iter=300))
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         judge.fit(np.concatenate([one[train], other[train]]), np.repeat([0, 1], len(train)))
     error = 1 - float(judge.score(np.concatenate([one[test], other[test]]), np.repeat([0, 1], len(test))))
@@ -152,7 +152,11 @@ class Measurement:
 
     def _distances(self, progress: Progress) -> Iterator[Record]:
         embed = feature_vectors(self.classifier) if self.classifier else pixel_vectors
-        clean = np.concatenate([embed(pixels) for pixels in self.clean.stream(Shift())])
+        # Made beforehand: small results kept among the passes' large tensors would fragment the heap.
+        width = embed(np.zeros((2, self.clean.size, self.clean.size, 3), np.uint8)).shape[1]
+        clean = np.empty((len(self.clean), width), np.float32)
+        for positions, pixels in zip(self.clean.chunks(), self.clean.stream(Shift()), strict=True):
+            clean[positions] = embed(pixels)
         sides = {"corrupted": np.empty_like(clean), "projected": np.empty_like(clean)}
         for shift in self.shifts:
             for positions, pixels in zip(self.dataset.chunks(), self.dataset.stream(shift), strict=True):

@@ -145,6 +145,11 @@ def reproduce(
     rows = _rows(method or [])
     tables = {title: [number_of(*row, seed) for row in some for seed in all_seeds] for title, some in rows.items()}
     job.announce(list(dict.fromkeys(samplers.values())), job.classifier.size, job.classifier, device=job.device)
+    distances = []  # checked now, and not after hours of runs
+    if clean_source and worker.part.number == 0:
+        dataset, keeps_gallery = job.classified_dataset, job.keeps_gallery(gallery)
+        subject = (dataset, job.shifts(), clean_source, samplers["dtape"], job.projections(dataset.size))
+        distances = [Measurement(*subject, job.classifier, seed, keeps_gallery) for seed in all_seeds]
     sweep = Sweep(runs, worker)
     _print_plan(job, tables, sweep)
     records, counts = sweep.finish()
@@ -152,17 +157,7 @@ def reproduce(
         return
 
     finished = {title: [records[number] for number in some if number in records] for title, some in tables.items()}
-    for seed in all_seeds if clean_source and worker.part.number == 0 else ():
-        assert clean_source is not None
-        subject = (job.classified_dataset, job.shifts(), clean_source)
-        distance = Measurement(
-            *subject,
-            samplers["dtape"],
-            job.projections(job.classifier.size),
-            job.classifier,
-            seed,
-            job.keeps_gallery(gallery),
-        )
+    for distance in distances:
         record = distance.stored_record(job.workspace.runs) or distance.execute(job.workspace.runs)
         finished.setdefault(DISTANCE_TABLE, []).append(record)
     built = []
