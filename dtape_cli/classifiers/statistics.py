@@ -45,7 +45,8 @@ def normalisation_parameters(model: nn.Module) -> list[nn.Parameter]:
 def lower_normalisation_parameters(net: nn.Module) -> list[nn.Parameter]:
     """Without those of a ResNet's last stage, or of a ViT's last three blocks and final norm, by timm's names."""
     names = {parameter: name for name, parameter in net.named_parameters()}
-    return [parameter for parameter in normalisation_parameters(net) if not TOP_LAYERS.search(names[parameter])]
+    every = normalisation_parameters(net)
+    return [parameter for parameter in every if not TOP_LAYERS.search(names[parameter])] or every
 
 
 def source_share(images: int) -> float:
