@@ -155,3 +155,13 @@ def test_a_quarter_of_changed_predictions_shows_drift_among_few_classes_only(cla
     frozen = Reading(torch.eye(classes)[predicted], 0.05)
     adapted = torch.eye(classes)[torch.cat([predicted[:8].roll(1), predicted[8:]])]
     assert beats_frozen(1.0, adapted, frozen) is is_trusted
+
+
+def test_large_images_teach_through_a_few_of_each_batch(tiny_model, images):
+    x = nn.functional.interpolate(images[:50], 112)
+    adapter, learned_from = Adapter(tiny_model.net, "plus-direct", size=112, lopsided=100.0), []
+    student = adapter.method.student
+    student.register_forward_hook(lambda _, __, logits: learned_from.extend([len(logits)] * logits.requires_grad))
+    adapter(x), adapter(x)
+    assert learned_from == [16, 16]
+    assert not torch.equal(student.net[0].weight, tiny_model.net[0].weight)

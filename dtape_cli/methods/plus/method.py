@@ -25,6 +25,7 @@ from dtape_cli.methods.updates import adam, follow
 
 WINDOW = 32  # images that are judged together, where batches are smaller
 IMAGES_A_STEP = 100  # smaller batches add their gradients up to this
+MOST_LARGE_IMAGES = 16  # of a batch that are learned from, since their gradients take much memory
 SHARPENING = 2  # soft targets alone let the student drift toward uncertainty
 TINY = 1e-6
 
@@ -133,7 +134,7 @@ class DtapePlus(Method):
             return self._unless_frozen_is_better(base, clearance(base), frozen, finding)
 
         is_learning = self.is_learning and self.learns and (self.statistics == "batch" or not self.has_statistics)
-        with torch.set_grad_enabled(is_learning):
+        with torch.set_grad_enabled(is_learning and not self.is_large):
             second = {number: self._second_look(number, views[number], mixture) for number in self._mirrored()}
         if self.is_guarded:
             self.mirror_check.observe(
@@ -141,7 +142,7 @@ class DtapePlus(Method):
             )
         logits = self._unless_frozen_is_better(self._combined(first, second), clear, frozen, finding)
         if is_learning and self.weights:
-            self._learn(logits, second)
+            self._learn(logits, second, views)
         return logits
 
     def _choose_statistics(self, frozen: Reading, views: list[Tensor]) -> tuple[Finding, Mixture, Tensor]:
@@ -221,7 +222,7 @@ class DtapePlus(Method):
         return logits
 
     def _mirrored(self) -> list[int]:
-        """The views that get a second look. Of large images, the gradients of more than one would not fit a laptop."""
+        """The views that get a second look. Of large images, more than one would cost too much."""
         if not self.is_large:
             return list(self.weights)
         return [max(self.weights, key=lambda number: (self.views.sides[number], number))]
@@ -252,13 +253,20 @@ class DtapePlus(Method):
         second = {number: self._second_look(number, views[number]) for number in self._mirrored()}
         return self._combined(first, second)
 
-    def _learn(self, target: Tensor, second: Looks) -> None:
+    def _learn(self, target: Tensor, second: Looks, views: list[Tensor]) -> None:
         is_usable = self.mirror_check.allows(target)
         is_usable[: -self.unjudged] = False  # an earlier window had those
-        if not is_usable.any() or not all(logits.requires_grad for logits in second.values()):
+        if not is_usable.any():
+            return
+        weights = is_usable.float()
+        if self.is_large:  # a few stand for the rest, under the statistics of all
+            rows = is_usable.nonzero()[:MOST_LARGE_IMAGES, 0]
+            target, weights = target[rows], weights.sum() / len(rows)
+            second = {number: self._second_look(number, views[number][rows]) for number in second}
+        if not all(logits.requires_grad for logits in second.values()):
             return
         for number, logits in second.items():
-            loss = (cross_entropy(SHARPENING * target, logits) * is_usable).sum()
+            loss = (cross_entropy(SHARPENING * target, logits) * weights).sum()
             norm = cast(AdaptiveNorm, self.student_norms[number])
             with norm.in_use(self.student):  # activation checkpointing runs the layers again
                 (loss / (len(second) * max(self.unjudged, IMAGES_A_STEP))).backward()
