@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -105,6 +106,13 @@ class Command:
     def projections(self):
         shards = map(read_shard, self.shards)
         return {key: image.tobytes() for s in shards for key, image in zip(s.keys, read_images(s), strict=True)}
+
+
+def torchrun():
+    """Two ranks, on a free port, since tests run side by side."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = ("--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}")
+    return "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting, "-m", "dtape_cli"
 
 
 def finish(process):

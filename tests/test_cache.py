@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import NOISE, TWO, finish, read_csv, save_tiny_diffusion
+from helpers import NOISE, TWO, finish, read_csv, save_tiny_diffusion, torchrun
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -129,8 +129,7 @@ def test_shards_and_ranks_give_the_cache_of_one_process(dtape):
     arrays, ranks = dtape.sibling("arrays"), dtape.sibling("ranks")
     shares = [arrays.json(*job, "--shard", f"{number}/3")["projected"] for number in range(3)]
     assert sum(shares) == 40 and min(shares) > 0
-    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "-m", "dtape_cli")
-    assert counts(json.loads(ranks.spawn(*job, "--json", launcher=torchrun).stdout)) == (40, 0)
+    assert counts(json.loads(ranks.spawn(*job, "--json", launcher=torchrun()).stdout)) == (40, 0)
     assert len(ranks.shards) == 2
     for other in (arrays.projections(), ranks.projections()):
         assert other.keys() == dtape.projections().keys()

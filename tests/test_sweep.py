@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from helpers import NOISE, python_blocks, save_pictures
+from helpers import NOISE, python_blocks, save_pictures, torchrun
 
 from dtape_cli.cli.options import MethodOptions
 from dtape_cli.cli.parsing import parse_method_options
@@ -41,8 +41,7 @@ def test_shards_and_ranks_split_the_runs_and_their_projections(dtape, job):
     whole = by_run(dtape.json(*sweep))
     shares = [by_run(arrays.json(*sweep, "--shard", f"{number}/3")) for number in range(3)]
     assert list(map(len, shares)) == [2, 1, 1] and shares[0] | shares[1] | shares[2] == whole
-    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "-m", "dtape_cli")
-    together = json.loads(ranks.spawn(*sweep, "--json", launcher=torchrun).stdout)
+    together = json.loads(ranks.spawn(*sweep, "--json", launcher=torchrun()).stdout)
     assert list(by_run(together)) == list(whole) and together["ran"] == 4
     assert ranks.json("cache", "list")["recipes"][0]["images"] == 30
 
