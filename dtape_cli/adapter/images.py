@@ -1,6 +1,5 @@
 """From the images that a program gives to one batch."""
 
-import hashlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.datasets.pictures import upright
-from dtape_cli.datasets.pixels import Framing, fit_picture, image_keys
+from dtape_cli.datasets.pixels import Framing, fit_picture, image_keys, images_digest
 from dtape_cli.devices import to_pixels, to_tensor
 from dtape_cli.errors import UserError
 from dtape_cli.methods.clean import CleanImages
@@ -55,8 +54,7 @@ def as_clean(
     )
     if not is_fitting:
         raise UserError(f"Give `clean_labels` one class from 0 to {classifier.classes - 1} for each clean image.")
-    digest = hashlib.sha256(b"" if classes is None else classes.numpy().astype("<i8").tobytes())
-    digest.update(image_keys(pixels).tobytes())
+    digest = images_digest([image_keys(pixels)], None if classes is None else classes.numpy())
     return CleanImages(
-        lambda rows: to_tensor(pixels[rows.numpy()], device), len(pixels), classes, digest.hexdigest(), batch_size or 0
+        lambda rows: to_tensor(pixels[rows.numpy()], device), len(pixels), classes, digest, batch_size or 0
     )

@@ -143,16 +143,14 @@ def adapt(
     """
     from dtape_cli.cli.job import Job
     from dtape_cli.cli.parsing import parse_method_options
-    from dtape_cli.cli.sharding import Worker
     from dtape_cli.user_code import is_file_spec, split_spec
 
     job = Job(common, images, classifier, projection, sampling, labels=labels)
     job.shifts(setting)  # a misspelt name should not wait for torch to load
-    worker, values = Worker(shard), parse_method_options(learning)
-    job.common.yes |= worker.rank.of > 1
+    worker, values = job.worker(shard), parse_method_options(learning)
     method_files = [split_spec(name)[0] for name in learning.method or () if is_file_spec(name)]
     outputs = checked_outputs(results, job, setting, [*method_files, learning.clean])
-    from dtape_cli.cli.sweep import combinations
+    from dtape_cli.cli.sweep import combinations, one_for_each_plan
 
     names: list[str | None] = [*dict.fromkeys(learning.method or ())] or [None]
     methods = combinations([job.method(name, setting=setting) for name in names], values)
@@ -174,7 +172,7 @@ def adapt(
     used = list(dict.fromkeys(sampler for own in samplers for sampler in own))
     named = ", ".join(dict.fromkeys(method.name for method in methods))
     job.announce(used, job.classifier.size, job.classifier, method=named, setting=setting, device=job.device)
-    for run in {tuple(run.recipe.samplers): run for run in runs}.values():
+    for run in one_for_each_plan(runs):
         if run.recipe.samplers and not job.chosen_sampler:
             _stop_if_cached_otherwise(run, job.workspace.projections)
     if is_sweep:

@@ -14,6 +14,7 @@ from dtape_cli.cache.projections import Projections, projections_for
 from dtape_cli.cli.options import Common, DataOptions, ModelOptions, ProjectionOptions, SamplerOptions
 from dtape_cli.cli.output import ask, can_ask
 from dtape_cli.cli.parsing import applicable_defaults, parse_preprocessing
+from dtape_cli.cli.sharding import Worker
 from dtape_cli.datasets.base import Shift, Source
 from dtape_cli.datasets.class_names import ClassNames, read_class_names
 from dtape_cli.datasets.class_subset import FROM_DATA, restricted
@@ -177,6 +178,11 @@ class Job:
         if self.model.class_subset:
             self._loaded.model.restrict(self.classes.subset or ())
         return self._loaded
+
+    def worker(self, shard: str) -> Worker:
+        worker = Worker(shard)
+        self.common.yes |= worker.rank.of > 1  # ranks share one terminal, so none may ask
+        return worker
 
     def confirm_long_job(self) -> None:
         if can_ask() and not self.common.yes:

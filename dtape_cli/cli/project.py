@@ -42,13 +42,11 @@ def project(
     """
     from dtape_cli.cache.planning import Plan
     from dtape_cli.cli.job import Job
-    from dtape_cli.cli.sharding import Worker
 
     images.no_labels = True
     job = Job(common, images, ModelOptions(**vars(framing)), projection, sampling)
     shifts = job.complete_shifts(setting)
-    worker = Worker(shard)
-    job.common.yes |= worker.rank.of > 1
+    worker = job.worker(shard)
     is_named = method or "method" in job.defaults
     samplers = job.samplers(job.method(method).kind.projections) if is_named else job.default_samplers(setting)
     dataset = job.projected_dataset(samplers)

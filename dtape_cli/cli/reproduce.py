@@ -58,11 +58,12 @@ def _seconds_a_forward_pass(job: "Job") -> float:
 
 def _print_plan(job: "Job", tables: dict[str, list[int]], sweep: "Sweep") -> None:
     from dtape_cli.cache.planning import LONG_JOB_SECONDS
+    from dtape_cli.cli.sweep import one_for_each_plan
     from dtape_cli.progress import describe_duration, log
 
     left = list(sweep.left.values())
     lacking: dict[Any, int] = {}
-    for run in {(run.stream.setting, *run.recipe.samplers): run for run in left}.values():
+    for run in one_for_each_plan(left):
         for sampler, count in run.plan.missing().items():
             lacking[sampler] = max(count, lacking.get(sampler, 0))  # gradual's segments include sudden's
     projecting = left[0].plan.seconds(lacking) if left else 0
@@ -111,7 +112,6 @@ def reproduce(
     from dtape_cli.analysis.tables import build_tables
     from dtape_cli.cli.adistance import open_clean
     from dtape_cli.cli.job import Job
-    from dtape_cli.cli.sharding import Worker
     from dtape_cli.cli.sweep import Sweep
     from dtape_cli.diffusion.settings import Fast, make_sampler
     from dtape_cli.errors import UserError
@@ -119,8 +119,7 @@ def reproduce(
 
     job = Job(common, images, classifier, projection)
     job.shifts("gradual")
-    worker = Worker(shard)
-    job.common.yes |= worker.rank.of > 1
+    worker = job.worker(shard)
     try:
         clean_source = open_clean(job, clean)
     except UserError as error:

@@ -1,7 +1,7 @@
 """Several runs in one command: their combinations, and doing those that are not yet finished."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from itertools import product
@@ -28,6 +28,11 @@ def combinations(methods: Sequence[MethodChoice], values: dict[str, list[Any]]) 
     return choices
 
 
+def one_for_each_plan(runs: Iterable[Run]) -> list[Run]:
+    """Runs with the same setting and samplers need the same projections."""
+    return list({(run.stream.setting, *run.recipe.samplers): run for run in runs}.values())
+
+
 @dataclass
 class Sweep:
     """Runs are dealt out in turn, so workers need not agree on what is finished."""
@@ -44,7 +49,7 @@ class Sweep:
 
     def _share_the_projecting(self) -> None:
         """Or each worker would project the same images."""
-        for run in {(run.stream.setting, *run.recipe.samplers): run for run in self.runs}.values():
+        for run in one_for_each_plan(self.runs):
             plan = replace(run.plan, part=self.worker.part)
             with run.dataset:
                 plan.fill(plan.announce(run.confirm_long_job))

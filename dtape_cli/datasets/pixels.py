@@ -1,7 +1,7 @@
 """Bringing arrays and pictures to one form: square uint8 RGB, NHWC."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -108,3 +108,10 @@ def fit_rows(array: NDArray[Any], rows: Rows, size: int, framing: Framing, sourc
             chunk = np.stack([fit_picture(Image.fromarray(np.squeeze(image)), size, framing) for image in chunk])
         fitted[start : start + step] = chunk
     return fitted
+
+
+def images_digest(keys: Iterable[Keys], labels: Rows | None) -> str:
+    digest = hashlib.sha256(b"" if labels is None else labels.astype("<i8").tobytes())
+    for part in keys:
+        digest.update(part.tobytes())
+    return digest.hexdigest()

@@ -1,21 +1,17 @@
 """The parts of a record that describe the data and its projections, by content."""
 
-import hashlib
 from collections.abc import Sequence
 
 from dtape_cli.cache.projections import Projections
 from dtape_cli.datasets.base import Shift
 from dtape_cli.datasets.dataset import UNREADABLE, Dataset
-from dtape_cli.datasets.pixels import Rows
+from dtape_cli.datasets.pixels import Rows, images_digest
 from dtape_cli.diffusion.settings import PRECISIONS, Sampler
 from dtape_cli.experiment.records import Record
 
 
 def data_digest(dataset: Dataset, shifts: Sequence[Shift], labels: Rows | None) -> str:
-    digest = hashlib.sha256(b"" if labels is None else labels.astype("<i8").tobytes())
-    for shift in dict.fromkeys(shifts):
-        digest.update(dataset.keys(shift).tobytes())
-    return digest.hexdigest()
+    return images_digest(map(dataset.keys, dict.fromkeys(shifts)), labels)
 
 
 def precisions_used(

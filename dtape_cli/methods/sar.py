@@ -58,7 +58,7 @@ class Sar(Method):
         self.optimiser.zero_grad()
 
     def _recover_on_collapse(self, loss: float) -> None:
-        """The optimiser keeps its momentum, as it does in the authors' code."""
+        """The optimiser keeps its momentum, as it does in mariodoebler/test-time-adaptation."""
         self.trend = loss if self.trend is None else TREND_MOMENTUM * self.trend + (1 - TREND_MOMENTUM) * loss
         if self.trend < self.recovery:
             follow(self.trained, self.source, 0.0)
