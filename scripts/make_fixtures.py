@@ -10,10 +10,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from dtape_cli.experiment.learner import Learner
 from typer.testing import CliRunner
 
 from dtape_cli import assets
+from dtape_cli.api import Adapter
 from dtape_cli.cli.app import app
 
 
@@ -32,8 +32,8 @@ def main() -> None:
     dtape("adapt", *job, "--save-model", folder / "adapted.safetensors")
     dtape("adistance", *job)
 
-    step = Learner.__call__
-    Learner.__call__ = lambda *arguments: signal.raise_signal(signal.SIGINT) or step(*arguments)
+    step = Adapter.step
+    Adapter.step = lambda *arguments: signal.raise_signal(signal.SIGINT) or step(*arguments)
     dtape("adapt", *job, "--method", "tent", "--batch-size", 2, status=130)
 
 
