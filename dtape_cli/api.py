@@ -15,7 +15,7 @@ from dtape_cli.devices import choose_device, to_pixels, to_tensor
 from dtape_cli.diffusion.settings import make_sampler
 from dtape_cli.diffusion.small import training
 from dtape_cli.errors import UserError
-from dtape_cli.files import require_apart
+from dtape_cli.files import require_apart, sole_writer
 
 __all__ = ["Adapter", "UserError", "project", "train"]
 
@@ -62,4 +62,5 @@ def train(
     else:
         require_apart(folder, Path(images).expanduser())
         source = open_source(images, with_labels=False, bit_depth=bit_depth)
-    return training.train(source, folder, minutes, size, seed, choose_device(device), force)
+    with sole_writer(folder):
+        return training.train(source, folder, minutes, size, seed, choose_device(device), force)

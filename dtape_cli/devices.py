@@ -35,14 +35,18 @@ def describe_device(device: torch.device) -> str:
     return f"{device.type} ({platform.machine()}, {torch.get_num_threads()} threads)"
 
 
+def cpu_has(feature: str) -> bool:
+    return bool(torch.cpu.get_capabilities().get(feature))
+
+
 def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and cpu_has("avx512_bf16")
 
 
 def has_fast_int8(device: torch.device) -> bool:
-    return device.type == "cpu" and torch.cpu._is_avx2_supported()
+    return device.type == "cpu" and cpu_has("avx2")
 
 
 def true_fp32() -> AbstractContextManager[None]:

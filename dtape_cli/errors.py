@@ -51,6 +51,6 @@ def explained(what: str, mend: str) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has an exception for this; MPS and the CPU's allocator say it in words."""
-    words = ("out of memory", "can't allocate memory")
+    """Only CUDA's allocator has an exception for this. Its libraries, MPS and each system's CPU say it in words."""
+    words = ("out of memory", "can't allocate memory", "not enough memory", "Invalid buffer size", "ALLOC_FAILED")
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))

@@ -7,13 +7,14 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from dtape_cli.digests import file_digest
 from dtape_cli.errors import UserError
+from dtape_cli.progress import log
 
 PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
 
@@ -75,6 +76,24 @@ def remove_partial_files(folder: Path) -> None:
     """What a kill left. Only for folders with one writer."""
     for path in partial_files(folder):
         path.unlink(missing_ok=True)
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Wait for any other dtape that writes this folder. The lock leaves no file, and ends with its process."""
+    require_writable(folder)
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):  # Windows and some network disks cannot lock a folder
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                log.info(f"Waiting for another command that writes {folder}.")
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def require_empty_folder(folder: Path, force: bool) -> None:

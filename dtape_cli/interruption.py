@@ -1,4 +1,4 @@
-"""Stopping without losing work: SIGTERM acts like Ctrl-C, and work is saved at intervals."""
+"""Stopping without losing work: SIGTERM and SIGHUP act like Ctrl-C, and work is saved at intervals."""
 
 import os
 import signal
@@ -6,26 +6,43 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dtape_cli.errors import UserError
+
+ENDINGS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]  # Windows has no SIGHUP
+
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM, as a scheduler sends it before it takes the machine away."""
+    """A scheduler is about to take the machine away, or the terminal has gone."""
+
+    def __init__(self, number: int) -> None:
+        self.status = 128 + number
 
 
 def save_interval() -> float:
     """The longest that finished work stays in memory alone, in seconds."""
-    return float(os.environ.get("DTAPE_SAVE_SECONDS", 30))
+    written = os.environ.get("DTAPE_SAVE_SECONDS") or "30"
+    try:
+        return float(written)
+    except ValueError:
+        raise UserError(f"DTAPE_SAVE_SECONDS is '{written}'. Make it a plain number, such as 30.") from None
 
 
-def raise_on_sigterm() -> None:
-    def terminate(*_: object) -> None:
-        raise Terminated
+def _heeded(numbers: list[signal.Signals]) -> list[signal.Signals]:
+    """nohup and a shell's background jobs ignore some."""
+    return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
 
-    signal.signal(signal.SIGTERM, terminate)
+
+def raise_on_ending() -> None:
+    def terminate(number: int, _: object) -> None:
+        raise Terminated(number)
+
+    for number in _heeded(ENDINGS):
+        signal.signal(number, terminate)
 
 
 @contextmanager
 def deferred_interrupts() -> Iterator[list[int]]:
-    """Hold the first Ctrl-C or SIGTERM until the block ends; a second acts at once. Yields what is held."""
+    """Hold the first Ctrl-C or ending until the block ends; a second acts at once. Yields what is held."""
     held: list[int] = []
     if threading.current_thread() is not threading.main_thread():
         yield held
@@ -39,8 +56,7 @@ def deferred_interrupts() -> Iterator[list[int]]:
         held.append(number)
         restore()
 
-    heeded = [number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, hold) for number in heeded}
+    previous = {number: signal.signal(number, hold) for number in _heeded([signal.SIGINT, *ENDINGS])}
     try:
         yield held
     finally:

@@ -29,5 +29,11 @@ def printable(text: str) -> str:
     return re.sub("[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", text)
 
 
+def as_utf8(name: str) -> str:
+    """Bytes of a file's name that are not UTF-8 are written as in a URL."""
+    return re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:02X}", name)
+
+
 def spreadsheet_text(text: str, guard: str = "'") -> str:
+    text = as_utf8(text)
     return guard + text if text.lstrip(" ").startswith(FORMULA_STARTS) else text

@@ -9,6 +9,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from dtape_cli.assets import EMBEDDED
+from dtape_cli.datasets.names import LARGEST_SIZE
 from dtape_cli.errors import UserError, first_line
 from dtape_cli.files import write_atomically
 from dtape_cli.progress import log
@@ -106,6 +107,8 @@ class Workspace:
         if isinstance(value, int):
             if value < (least := 0 if key.endswith("seed") else 1):
                 raise UserError(f"In {self.config}, '{key}' is {value}. Make it {least} or more.")
+            if key == "size" and value > LARGEST_SIZE:
+                raise UserError(f"In {self.config}, 'size' is {value}. Make it {LARGEST_SIZE} or less.")
             return value
         return self._resolve_text(key, value)
 

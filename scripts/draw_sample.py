@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dtape_cli.assets import EMBEDDED
 from dtape_cli.classifiers.loading import load_classifier
+from dtape_cli.devices import cpu_has
 from dtape_cli.diffusion.settings import DDPM
 
 PER_CLASS, CLASSES, MOST_DRAWS, BATCH, STEPS = 20, 10, 600, 20, 50
@@ -23,7 +24,7 @@ PER_CLASS, CLASSES, MOST_DRAWS, BATCH, STEPS = 20, 10, 600, 20, 50
 def draw(unet: UNet2DModel, scheduler: DDIMScheduler) -> Tensor:
     x = torch.randn(BATCH, 3, 32, 32)
     for t in scheduler.timesteps:
-        with torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported()):
+        with torch.autocast("cpu", torch.bfloat16, enabled=cpu_has("avx512_bf16")):
             noise = unet(x, t).sample
         x = scheduler.step(noise.float(), t, x, use_clipped_model_output=True).prev_sample
     return ((x.clamp(-1, 1) + 1) * 127.5).round().byte()

@@ -4,7 +4,7 @@
     python scripts/make_tuning_stream.py PHOTOS.npz FOLDER --first 0 --count 128
 
 They are CIFAR-10's test images 5000 and up, or photographs of 224 pixels: clean, under the four validation corruptions,
-and under five further shifts.
+and under five further shifts, or nine for photographs.
 """
 
 import argparse
@@ -19,6 +19,21 @@ from dtape_cli.datasets.names import LARGEST_SMALL, VALIDATION_CORRUPTIONS
 from dtape_cli.datasets.pixels import LUMA, Pixels
 
 
+def shifted_when_large(clean: Pixels) -> dict[str, Pixels]:
+    rng, x, side = np.random.default_rng(2), clean / 255, clean.shape[1]
+    rows, columns = np.indices((side, side))
+    waves = (rows + 4 * np.sin(columns / 2.1), columns + 4 * np.sin(rows / 2.6))
+    down, right = (wave.round().astype(int).clip(0, side - 1) for wave in waves)
+    ghosts = [np.roll(x, (step, 2 * step), (1, 2)) for step in (-3, 0, 3)]
+    drops = ndimage.uniform_filter1d(1.0 * (rng.random((*x.shape[:3], 1)) < 0.02), 15, axis=1)
+    return {
+        "rippled": clean[:, down, right],
+        "ghosted": to_uint8(np.mean(ghosts, 0), 1),
+        "rain": to_uint8(0.8 * x + 7 * drops, 1),
+        "low_light": to_uint8(0.12 * x + rng.normal(0, 0.02, x.shape), 1),
+    }
+
+
 def shifted(clean: Pixels) -> dict[str, Pixels]:
     rng, x, count = np.random.default_rng(1), clean / 255, len(clean)
     side = clean.shape[1]
@@ -27,14 +42,14 @@ def shifted(clean: Pixels) -> dict[str, Pixels]:
     light = (light - light.min((1, 2, 3), keepdims=True)) / np.ptp(light, axis=(1, 2, 3), keepdims=True)
     columns = np.clip(np.arange(side) + rng.integers(-slip, slip + 1, (count, side, 1)), 0, side - 1)
     validation = {name: corrupt(clean, name, 5) for name in VALIDATION_CORRUPTIONS}
-    return validation | {
+    own = {
         "faded": to_uint8(0.55 + 0.25 * (x - 0.5), 1),
         "slipped_lines": np.take_along_axis(clean, columns[..., None], axis=2),
         "grey_noise": to_uint8((x @ LUMA)[..., None] + rng.normal(0, noise, light.shape), 1).repeat(3, 3),
         "glare": to_uint8((x + light) / 2, 1),
         "compressed_speckle": corrupt(validation["speckle_noise"], "jpeg_compression", 1),
-        "clean": clean,
     }
+    return validation | own | (shifted_when_large(clean) if side > LARGEST_SMALL else {}) | {"clean": clean}
 
 
 def main() -> None:
@@ -49,7 +64,7 @@ def main() -> None:
         clean, labels = (test[name][args.first : args.first + args.count] for name in ("images", "labels"))
     args.folder.mkdir(parents=True, exist_ok=True)
     for number, (name, images) in enumerate(shifted(clean).items()):
-        np.savez(args.folder / f"{number}-{name}.npz", images=images, labels=labels)
+        np.savez(args.folder / f"{number:02}-{name}.npz", images=images, labels=labels)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dtape_cli.classifiers.compact import CompactNet
+from dtape_cli.devices import cpu_has
 
 BATCH = 256
 SHIFT = 2
@@ -62,7 +63,7 @@ def train(net: CompactNet, images: Tensor, labels: Tensor, epochs: int) -> None:
     for epoch in range(epochs):
         flipped = ~flipped  # alternating shows both sides of every image in any two epochs
         for rows in torch.randperm(len(images)).split(BATCH)[: steps // epochs]:
-            with torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported()):
+            with torch.autocast("cpu", torch.bfloat16, enabled=cpu_has("avx512_bf16")):
                 logits = net(shift_and_flip(images[rows], flipped[rows]))
             loss = F.cross_entropy(logits.float(), labels[rows], label_smoothing=0.05)
             optimiser.zero_grad()

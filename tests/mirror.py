@@ -68,8 +68,11 @@ class Handler(BaseHTTPRequestHandler):
         path = self.server.folder / Path(self.path).name
         if not path.is_file():
             return self.send_error(404)
+        if self.server.is_down or "Mozilla" in self.headers["User-Agent"]:
+            return self.send_error(503)
         start, content = int(self.headers.get("Range", "bytes=0-")[6:-1]), path.read_bytes()
         self.server.requests.append((path.name, start))
+        start *= self.server.heeds_ranges
         if start >= len(content):
             return self.send_error(416)
         self.send_response(206 if start else 200)
@@ -91,6 +94,7 @@ class Mirror(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.requests, self.cut_after, self.pause = [], None, 0
+        self.heeds_ranges, self.is_down = True, False
 
     def handle_error(self, *_):
         """Clients hang up, or are killed."""

@@ -6,6 +6,7 @@ import pytest
 import torch
 from mirror import patch_catalogue, write_tar
 
+from dtape_cli import downloading
 from dtape_cli.classifiers.wide_resnet import WideResNet
 
 
@@ -32,7 +33,7 @@ def test_fetch_makes_the_files_the_defaults_and_keeps_the_users_keys(dtape, mirr
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [(b"\n<!DOCTYPE html><p>Too many users", "HTML page"), (b"something else", "checksum"), (None, "")],
+    [(b"\n<!DOCTYPE html><p>Too many users", "Too many users"), (b"something else", "checksum"), (None, "")],
 )
 def test_a_bad_download_leaves_nothing(dtape, mirror, content, words):
     path = mirror.folder / "CIFAR-10-C.tar"
@@ -51,6 +52,28 @@ def test_a_broken_connection_is_resumed(dtape, mirror):
     mirror.cut_after = None
     dtape("fetch", "cifar-10-c", "--mirror", mirror.url)
     assert mirror.requests[-1][1] >= 500_000
+
+
+@pytest.mark.parametrize("trouble", ["no ranges", "a whole part", "an outage", "silence"])
+def test_a_download_outlasts_its_hosts_troubles(dtape, mirror, monkeypatch, trouble):
+    command = ("fetch", "cifar-10-c", "--mirror", mirror.url)
+    mirror.cut_after = 1_200_000
+    dtape.error(*command)
+    (part,), mirror.cut_after = dtape.workdir.glob(".*.download"), None
+    held = part.stat().st_size
+    if trouble == "no ranges":
+        mirror.heeds_ranges = False
+    elif trouble == "a whole part":
+        part.write_bytes((mirror.folder / "CIFAR-10-C.tar").read_bytes())
+    else:
+        mirror.is_down, mirror.pause = trouble == "an outage", 2
+        with monkeypatch.context() as patch:
+            patch.setattr(downloading, "PATIENCE_SECONDS", 0.3)
+            assert "again to resume" in dtape.error(*command)
+        assert part.stat().st_size >= held
+        mirror.is_down, mirror.pause = False, 0
+    dtape(*command)
+    assert (dtape.workdir / "CIFAR-10-C/fog.npy").exists()
 
 
 def test_another_model_is_refused(dtape, mirror):

@@ -23,7 +23,7 @@ def photos(tmp_path, sample):
 def decoded(monkeypatch):
     """The name of each file, as often as it is decoded."""
     names, decode = [], folders.decode
-    monkeypatch.setattr(folders, "decode", lambda file, path: names.append(path.name) or decode(file, path))
+    monkeypatch.setattr(folders, "decode", lambda file, path, side: names.append(path.name) or decode(file, path, side))
     monkeypatch.setattr(dataset, "CHUNK_BYTES", 1)
     return names
 

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from dtape_cli.adapter.health import ENOUGH_IMAGES, Health
 from dtape_cli.adapter.images import Images, as_batch, as_clean
+from dtape_cli.adapter.lazy_views import LazyViews
 from dtape_cli.adapter.recipe import Recipe, default_method, own_classifier
 from dtape_cli.adapter.seeding import seeded_globally
 from dtape_cli.adapter.state_file import STATE, Lineage, read_state, write_state
@@ -140,13 +142,18 @@ class Adapter:
             if not self._is_normalisation_known:
                 require_normalisation(recipe.source, x)
                 self._is_normalisation_known = True
-            views = [to_tensor(recipe.projections.of(one, to_pixels(x)), self.device) for one in recipe.samplers]
+            views = LazyViews(partial(self._projection, x, sampler) for sampler in recipe.samplers)
             return self.step(x, views, learn).to(batch.device)
+
+    def _projection(self, x: Tensor, sampler: Sampler) -> Tensor:
+        return to_tensor(self.recipe.projections.of(sampler, to_pixels(x)), self.device)
 
     def step(self, x: Tensor, views: Sequence[Tensor], learn: bool = True) -> Tensor:
         """Predict, then update, given the projections too. A step that fails changes nothing."""
         if not learn:
             self.require_storable("`learn=False`")
+        if not self.method.may_skip_views:
+            views = list(views)
         with self._transaction(commit=learn):
             self.steps += 1
             self.batch_size = self.batch_size or len(x)

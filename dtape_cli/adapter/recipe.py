@@ -15,7 +15,7 @@ from dtape_cli.classifiers.copying import frozen_copy
 from dtape_cli.classifiers.inspection import inspect
 from dtape_cli.classifiers.preprocessing import Preprocessing, Stated, stated_by
 from dtape_cli.classifiers.weights import weights_digest
-from dtape_cli.datasets.names import CIFAR_SIZE
+from dtape_cli.datasets.names import CIFAR_SIZE, LARGEST_SMALL
 from dtape_cli.devices import has_fast_bf16
 from dtape_cli.diffusion.settings import DDPM, Sampler
 from dtape_cli.digests import digest_of
@@ -71,7 +71,9 @@ class Recipe:
     def source(self) -> Classifier:
         """The same weights, in this method's precision."""
         source = copy.copy(self.classifier)
-        pays = self.method.kind.prefers_bf16 and has_fast_bf16(source.mean.device) and source.takes_bf16
+        kind = self.method.kind
+        is_costly = kind.prefers_bf16 or (kind.adapts and source.size > LARGEST_SMALL and not self.method.code_digest)
+        pays = is_costly and has_fast_bf16(source.mean.device) and source.takes_bf16
         source.use_bf16 = self.classifier_precision == "bf16" or (self.classifier_precision == "auto" and pays)
         return source
 

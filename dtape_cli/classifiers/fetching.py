@@ -17,7 +17,7 @@ from dtape_cli.errors import UserError
 from dtape_cli.files import atomic_file, require_writable
 from dtape_cli.progress import Progress, log
 
-URL = "https://drive.google.com/uc?id=1t98aEuzeTL8P7Kpd5DIrCoCL21BNZUhC"
+URL = "https://drive.usercontent.google.com/download?id=1t98aEuzeTL8P7Kpd5DIrCoCL21BNZUhC&export=download&confirm=t"
 PUBLISHED_ACCURACY = 94.78
 IMAGES_ON_A_CPU, BATCH = 2000, 100
 

@@ -80,8 +80,12 @@ def channels_second(layer: _BatchNorm, x: Tensor) -> Tensor:
 
 def batch_moments(layer: _BatchNorm, x: Tensor) -> Moments:
     """In fp32."""
+    x = channels_second(layer, x.detach())
+    if x.device.type not in ("cpu", "cuda"):  # only those have the faster kernel
+        variance, mean = torch.var_mean(x.float(), (0, *range(2, x.ndim)), correction=0)
+        return Moments(mean, variance)
     unused = torch.zeros(2, layer.num_features, device=x.device)  # stored statistics in fp32 make it answer in fp32
-    return Moments(*torch.batch_norm_update_stats(channels_second(layer, x.detach()), unused[0], unused[1], 0.0))
+    return Moments(*torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0))
 
 
 def image_moments(layer: _BatchNorm, x: Tensor) -> Moments:

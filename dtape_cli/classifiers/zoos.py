@@ -71,10 +71,13 @@ def from_timm(request: Request) -> Built:
         import timm
 
     name = request.name
-    require_choice("timm model", name, timm.list_pretrained() if "." in name else timm.list_models())
     build = partial(timm.create_model, name)
-    config = timm.models.get_pretrained_cfg(name)
-    is_resized = config is not None and config.fixed_input_size and request.size not in (None, config.input_size[-1])
+    if name.startswith(("hf-hub:", "hf_hub:")):
+        config: Any = _pretrained(name, build).pretrained_cfg
+    else:
+        require_choice("timm model", name, timm.list_pretrained() if "." in name else timm.list_models())
+        config = (timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()).to_dict()
+    is_resized = config.get("fixed_input_size") and request.size not in (None, config["input_size"][-1])
     if is_resized:
         build = partial(build, img_size=request.size)
         with explained(f"{name} cannot be built for {request.size} pixels", "Leave out `size`."):

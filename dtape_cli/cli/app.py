@@ -18,8 +18,9 @@ from dtape_cli import __version__
 from dtape_cli.cli import adapt, adistance, cache, corrupt, demo, fetch, project, report, reproduce, train
 from dtape_cli.cli.flags import for_the_terminal
 from dtape_cli.cli.output import rendered
+from dtape_cli.cli.streams import outlast_closed_streams
 from dtape_cli.errors import UserError, first_line, is_out_of_memory
-from dtape_cli.interruption import Terminated, raise_on_sigterm
+from dtape_cli.interruption import Terminated, raise_on_ending
 
 GO_ON = "Finished work is kept: run the same command again to go on."
 NAMING_A_RUN = (
@@ -48,7 +49,7 @@ def _run(function: Callable[..., None], arguments: dict[str, Any]) -> None:
     except UserError as error:
         _stop(f"Error: {error}")
     except KeyboardInterrupt as interrupt:
-        _stop(f"Stopped. {GO_ON}", 143 if isinstance(interrupt, Terminated) else 130)
+        _stop(f"Stopped. {GO_ON}", interrupt.status if isinstance(interrupt, Terminated) else 130)
     except OSError as error:
         if error.errno in (None, errno.EPIPE):
             raise
@@ -162,8 +163,9 @@ class _Notes(logging.Handler):
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
+    outlast_closed_streams()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    raise_on_sigterm()
+    raise_on_ending()
     app(prog_name="dtape")

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from dtape_cli.cli.options import BitDepth, Force, Json, Limit, Seed, Workdir
 from dtape_cli.cli.output import show
+from dtape_cli.datasets.names import LARGEST_SIZE
 from dtape_cli.errors import UserError
 
 
@@ -17,7 +18,9 @@ def corrupt(
     corruption: Annotated[list[str] | None, Option(metavar="NAME", help="Repeatable. Default: all 19.")] = None,
     severity: Annotated[list[int] | None, Option(metavar="N", help="Repeatable. Default: 1 to 5.")] = None,
     limit: Limit = None,
-    size: Annotated[int, Option(min=4, max=4096, metavar="N", help="Side of the images that are written.")] = 32,
+    size: Annotated[
+        int, Option(min=4, max=LARGEST_SIZE, metavar="N", help="Side of the images that are written.")
+    ] = 32,
     crop: Annotated[
         float | None,
         Option(min=0.1, max=1, metavar="SHARE", help="Of the resized side. Default: 1, or 0.875 above 64 pixels."),

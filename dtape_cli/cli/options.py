@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from dtape_cli.datasets.names import LARGEST_SIZE
 from dtape_cli.method_names import METHODS
 
 GROUPS = {  # of the help. Other options come first, as the command's own
@@ -29,7 +30,9 @@ Limit = Annotated[int | None, Option(min=1, metavar="N", help="Only N images, of
 Seed = Annotated[
     int | None, Option(min=0, metavar="N", help="For order and augmentation, not for projections. Default: 0.")
 ]
-Size = Annotated[int | None, Option(min=4, max=4096, metavar="N", help="Side of the images. Default: the model's.")]
+Size = Annotated[
+    int | None, Option(min=4, max=LARGEST_SIZE, metavar="N", help="Side of the images. Default: the model's.")
+]
 Crop = Annotated[
     float | None,
     Option(
@@ -148,9 +151,10 @@ class SamplerOptions:
     sampler: Annotated[
         str | None, Option(metavar="NAME", help="fast (default), restore, paper, ilvr, dda or blur.")
     ] = None
-    start: Annotated[int | None, Option(metavar="T", help="paper, ilvr, dda: the timestep to noise the input to.")] = (
-        None
-    )
+    start: Annotated[
+        int | None,
+        Option("--start", "--timestep", metavar="T", help="paper, ilvr, dda: the timestep to noise the input to."),
+    ] = None  # torchrun takes --start for a short form of its own option
     steps: Annotated[int | None, Option(metavar="N", help="paper, ilvr, dda: the steps from there.")] = None
     scale: Annotated[int | None, Option(metavar="D", help="The low-pass filter's factor.")] = None
     guidance: Annotated[float | None, Option(metavar="W", help="paper, dda: the gradient's weight.")] = None

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from dtape_cli.cli.options import BitDepth, Device, Force, Json, Workdir
 from dtape_cli.cli.output import show
+from dtape_cli.datasets.names import LARGEST_SIZE
 
 
 def train(
@@ -16,7 +17,7 @@ def train(
     minutes: Annotated[float, Option(metavar="M", help="The time to take.")] = 10,
     size: Annotated[
         int | None,
-        Option(max=4096, metavar="N", help="The classifier's. Default: the images' own up to 256, else 224."),
+        Option(max=LARGEST_SIZE, metavar="N", help="The classifier's. Default: the images' own up to 256, else 224."),
     ] = None,
     seed: Annotated[int, Option(min=0, metavar="N", help="For the first weights, the crops and the noise.")] = 0,
     device: Device = None,

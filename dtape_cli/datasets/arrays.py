@@ -1,5 +1,6 @@
 """Plain data in .npy and .npz files, and CIFAR-10's own test batch."""
 
+import errno
 import math
 import pickle
 import shutil
@@ -40,6 +41,8 @@ def _explaining_failure(path: Path) -> Iterator[None]:
         ValueError, TypeError, EOFError, OSError, SyntaxError, OverflowError, RuntimeError,
         zipfile.BadZipFile, zlib.error, tokenize.TokenError, pickle.UnpicklingError,
     ) as error:  # fmt: skip
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            raise UserError(f"{path} is too large to map into memory. Raise `ulimit -v`, or split it.") from error
         raise UserError(
             f"Cannot read {path}: it is truncated, damaged, or not a plain array ({first_line(error)}). "
             "Download or save it again."

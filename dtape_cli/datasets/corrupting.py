@@ -18,7 +18,7 @@ from dtape_cli.datasets.names import LARGEST_SMALL
 from dtape_cli.datasets.pixels import Pixels
 from dtape_cli.datasets.writing import source_digest, write_benchmark
 from dtape_cli.digests import digest_of
-from dtape_cli.files import require_writable
+from dtape_cli.files import sole_writer
 from dtape_cli.limits import require_disk, require_memory
 from dtape_cli.progress import Progress
 
@@ -50,9 +50,13 @@ def write_corrupted(
     length = THREADS * TASKS_A_THREAD * task
     require_memory(3 * size**2 * (THREADS * task * BYTES_A_VALUE + 3 * length), "Corrupting", "Lower `size`.")
     require_disk(2 * len(dataset) * 3 * size**2, folder, "Copying the clean images")
-    require_writable(folder)
     labels = None if source.labels is None else source.labels[dataset.rows]
-    with tempfile.TemporaryFile(dir=folder) as copy, ThreadPoolExecutor(THREADS) as pool, threadpool_limits(1):
+    with (
+        sole_writer(folder),
+        tempfile.TemporaryFile(dir=folder) as copy,
+        ThreadPoolExecutor(THREADS) as pool,
+        threadpool_limits(1),
+    ):
 
         def images_for(name: str, severity: int) -> Iterator[Pixels]:
             for number, pixels in enumerate(_read_back(copy, size, length)):

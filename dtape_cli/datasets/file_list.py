@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from dtape_cli.errors import UserError
-from dtape_cli.text import read_lines
+from dtape_cli.text import as_utf8, read_lines
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class FileList:
         return cls(path, names)
 
     def select(self, files: list[str], root: Path) -> list[str]:
-        held = {unicodedata.normalize("NFC", file): file for file in files}
+        held = {unicodedata.normalize("NFC", as_utf8(file)): file for file in files}
         if absent := [name for name in self.names if name not in held]:
             raise UserError(
                 f"{len(absent):,} of the {len(self.names):,} images in {self.path} are not in {root}, such as "

@@ -128,10 +128,10 @@ class FolderSource(Source):
                 self._whites[of_floats] = white_level(np.array(extremes), self.name, self._bit_depth)
         return self._whites[of_floats]
 
-    def _picture(self, path: Path) -> Image.Image:
+    def _picture(self, path: Path, side: int) -> Image.Image:
         with opened(path) as file:
             if not is_deep(file):
-                return upright(decode(file, path), file)
+                return upright(decode(file, path, side), file)
             self._has_deep_files = True
             values = deep_values(file, path)
             white = white_level(values, path, self._bit_depth) if self._bit_depth else self._white(file.mode == "F")
@@ -139,7 +139,7 @@ class FolderSource(Source):
 
     def read(self, shift: Shift, rows: Rows, size: int, framing: Framing = WHOLE) -> Pixels:
         def fitted(path: Path) -> Pixels:
-            return fit_picture(self._picture(path), size, framing)
+            return fit_picture(self._picture(path, framing.resized(size)), size, framing)
 
         pixels = allocate(len(rows), size, self.name)
         paths = [self._root / self._files[row] for row in rows]

@@ -17,7 +17,7 @@ from dtape_cli.datasets.class_names import ClassNames
 from dtape_cli.datasets.classes import UNLABELLED, Classes, outputs_by_name
 from dtape_cli.errors import UserError, first_line
 from dtape_cli.progress import log
-from dtape_cli.text import read_text
+from dtape_cli.text import as_utf8, read_text
 
 SEPARATORS = ",;\t|"
 MOST_SHOWN = 5
@@ -60,7 +60,7 @@ def _entries(path: Path) -> tuple[str, list[Entry]]:
 
 
 def _comparable(path: str) -> str:
-    return unicodedata.normalize("NFC", PureWindowsPath(path).as_posix())
+    return unicodedata.normalize("NFC", PureWindowsPath(as_utf8(path)).as_posix())
 
 
 class _Finder:

@@ -20,6 +20,8 @@ SUFFIXES = (
     ".heic", ".heif",
 )  # fmt: skip
 BYTES_A_PIXEL_WHILE_DECODING = 12
+JPEGS = ("JPEG", "MPO")
+REDUCING_GAP = 2  # as in Pillow's thumbnails, which are hard to tell from a full resampling
 JPEG_END = b"\xff\xd9"
 TURNS = {  # by EXIF orientation. Pillow's own function also rewrites the tags, and fails on a mistyped one.
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -87,15 +89,24 @@ def deep_values(file: ImageFile.ImageFile, path: Path) -> NDArray[Any]:
     return np.asarray(values[..., ::-1])
 
 
-def decode(file: ImageFile.ImageFile, path: Path) -> Image.Image:
+def _drafted(file: ImageFile.ImageFile, side: int) -> ImageFile.ImageFile:
+    """A JPEG then decodes at a half, a quarter or an eighth of its size, if that leaves enough for this side."""
+    if file.format in JPEGS:
+        file.draft(None, (REDUCING_GAP * side, REDUCING_GAP * side))
+    return file
+
+
+def decode(file: ImageFile.ImageFile, path: Path, side: int) -> Image.Image:
+    """`side` is what its shorter side will be resized to."""
     try:
-        file.load()
+        _drafted(file, side).load()
     except OSError:
         if file.format != "JPEG":
             raise
         # Some cameras leave out the end marker. If all else is there, what comes before the marker changes nothing.
         content = path.read_bytes().removesuffix(JPEG_END[:1])
-        ended, padded = (Image.open(io.BytesIO(content + filler + JPEG_END)) for filler in (b"", b"\x5a" * 64))
+        mended = (Image.open(io.BytesIO(content + filler + JPEG_END)) for filler in (b"", b"\x5a" * 64))
+        ended, padded = (_drafted(one, side) for one in mended)
         if ended.tobytes() != padded.tobytes():
             raise
         return ended

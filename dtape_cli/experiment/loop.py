@@ -4,18 +4,22 @@ import hashlib
 import time
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dtape_cli.adapter.adapter import Adapter
+from dtape_cli.adapter.lazy_views import LazyViews
 from dtape_cli.checkpoints import Format
 from dtape_cli.datasets.dataset import UNREADABLE
-from dtape_cli.datasets.pixels import Keys, Pixels
+from dtape_cli.datasets.pixels import Keys, Pixels, Rows
 from dtape_cli.datasets.prefetching import prefetched
 from dtape_cli.devices import to_tensor
+from dtape_cli.diffusion.settings import Sampler
 from dtape_cli.errors import UserError
 from dtape_cli.experiment.outcome import NO_PREDICTION, Outcome
 from dtape_cli.experiment.reader import Batch, Reader
@@ -24,6 +28,7 @@ from dtape_cli.methods.state import unstorable
 from dtape_cli.progress import Progress, log
 
 CHECKPOINT = Format("checkpoint", 2)
+QUICK_SAVE_SECONDS = 0.5  # a checkpoint that takes longer is written that much less often
 
 
 def _chained(seen: str | None, keys: Keys) -> str:
@@ -42,6 +47,7 @@ class Loop:
     def __post_init__(self) -> None:
         self.outcome = Outcome.blank(len(self.reader.stream.segments), len(self.reader.dataset), self.top_k)
         self._saved_at = time.monotonic()
+        self._interval = save_interval()
         self._has_unsaved_steps = False
 
     def resume(self, saved: dict[str, Any]) -> bool:
@@ -90,18 +96,20 @@ class Loop:
         for batch in chunk:
             whole = np.arange(start, start + len(batch.places))
             rows, start = whole[is_readable[whole]], start + len(whole)
-            # The others are made a batch at a time, so that they round alike wherever a run resumes.
-            views = [
-                stored[one][rows] if one in stored else projections.of(one, pixels[rows], keys[rows])
-                for one in recipe.samplers
-            ]
+            views = LazyViews(partial(self._view, one, stored.get(one), pixels, keys, rows) for one in recipe.samplers)
             with deferred_interrupts():
                 self._has_unsaved_steps = False  # a step that is cut short leaves nothing worth saving
-                self._step(batch._replace(places=batch.places[is_readable[whole]]), [pixels[rows], *views])
+                self._step(batch._replace(places=batch.places[is_readable[whole]]), pixels[rows], views)
                 self._move_on(batch, keys[whole])
             progress.advance(len(whole))
-            if time.monotonic() - self._saved_at >= save_interval():
+            if time.monotonic() - self._saved_at >= self._interval:
                 self.save()
+
+    def _view(self, sampler: Sampler, stored: Pixels | None, pixels: Pixels, keys: Keys, rows: Rows) -> Tensor:
+        """Those that are not stored are made a batch at a time, so that they round alike wherever a run resumes."""
+        projections = self.adapter.recipe.projections
+        images = projections.of(sampler, pixels[rows], keys[rows]) if stored is None else stored[rows]
+        return to_tensor(images, self.adapter.device)
 
     def _move_on(self, batch: Batch, keys: Keys) -> None:
         outcome = self.outcome
@@ -109,7 +117,7 @@ class Loop:
         outcome.block, outcome.batch = (batch.block + 1, 0) if batch.is_last else (batch.block, batch.number + 1)
         self._has_unsaved_steps = True
 
-    def _step(self, batch: Batch, inputs: list[Pixels]) -> None:
+    def _step(self, batch: Batch, pixels: Pixels, views: LazyViews) -> None:
         adapter, outcome, labels = self.adapter, self.outcome, self.reader.labels
         block = self.reader.stream.blocks[batch.block]
         if block.resets and batch.number == 0:
@@ -118,10 +126,10 @@ class Loop:
             adapter.health = health
         if not len(batch.places):
             return
-        started = time.perf_counter()
-        x, *views = (to_tensor(pixels, adapter.device) for pixels in inputs)
+        started, projecting = time.perf_counter(), adapter.recipe.projections.seconds
+        x = to_tensor(pixels, adapter.device)
         probabilities = adapter.step(x, views).float().softmax(1).cpu()
-        outcome.seconds += time.perf_counter() - started
+        outcome.seconds += time.perf_counter() - started - (adapter.recipe.projections.seconds - projecting)
 
         places = torch.from_numpy(batch.places)
         predictions = outcome.note_predictions(places, probabilities)
@@ -155,11 +163,13 @@ class Loop:
         self._has_unsaved_steps = False
         if not unstorable(self.adapter.method):
             content = {"learner": self.adapter.state(), "outcome": vars(self.outcome), "origin": self.origin}
+            started = time.monotonic()
             with deferred_interrupts():
                 self.adapter.recipe.projections.flush()
                 self.reader.dataset.save_keys()
                 CHECKPOINT.write(self.checkpoint, content)
             self._saved_at = time.monotonic()
+            self._interval = save_interval() * max(1.0, (self._saved_at - started) / QUICK_SAVE_SECONDS)
         elif self._saved_at < float("inf"):
             log.warning("This method keeps state that a checkpoint cannot hold, so a rerun starts from the beginning.")
             self._saved_at = float("inf")

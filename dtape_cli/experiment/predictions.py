@@ -22,7 +22,7 @@ def _as_csv(parts: Iterable[Columns]) -> bytes:
         if not text.tell():
             writer.writerow(columns)
         writer.writerows(zip(*columns.values(), strict=True))
-    return text.getvalue().encode(errors="surrogateescape")
+    return text.getvalue().encode(errors="replace")
 
 
 def _images(dataset: Dataset, shift: Shift, rows: Rows) -> Columns:

@@ -57,6 +57,8 @@ def _warp(x: Tensor, draw: Draw, margin: int, padding: str) -> Tensor:
     right, down = (-steps if draw.flip else steps) - draw.shift[0], steps[:, None] - draw.shift[1]
     cos, sin = (f(math.radians(draw.degrees)) * 2 / (draw.zoom * (side - 1)) for f in (math.cos, math.sin))
     grid = torch.stack([cos * right + sin * down, cos * down - sin * right], dim=2)
+    if padding == "border":  # which MPS lacks before torch 2.13
+        grid, padding = grid.clamp(-1, 1), "zeros"
     # The images share the grid, so they go in as the channels of a few; the CPU splits its work by those.
     groups = math.gcd(len(x), 8) if x.device.type == "cpu" else len(x)
     planes = x.reshape(groups, -1, side, side)

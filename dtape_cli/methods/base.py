@@ -22,6 +22,7 @@ class Method(nn.Module):
     adapts: ClassVar[bool] = True  # whether its health is worth watching
     prefers_bf16: ClassVar[bool] = False  # whether it costs enough for the small loss of precision to pay
     guards_itself: ClassVar[bool] = False  # whether it stays with the frozen model where adapting would do harm
+    may_skip_views: ClassVar[bool] = False  # if so, `views` makes each projection only when it is read
     published: ClassVar[Published] = {}
     version: ClassVar[int] = 1  # raise it whenever the same options give other results
     # The attributes that a step may change. Unless a class names them itself, all of its attributes count.

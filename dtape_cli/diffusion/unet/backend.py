@@ -1,15 +1,17 @@
 """A diffusers UNet on a device: its precision, its batches and its cost."""
 
 import threading
+from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from dtape_cli.datasets.names import CIFAR_SIZE
-from dtape_cli.devices import true_fp32
+from dtape_cli.devices import cpu_has, true_fp32
 from dtape_cli.diffusion.backend import Backend
 from dtape_cli.diffusion.settings import Fast, Sampler
 from dtape_cli.diffusion.unet.checkpoint import DiffusionCheckpoint
+from dtape_cli.diffusion.unet.compiled import Compiled
 from dtape_cli.diffusion.unet.denoiser import UNetDenoiser
 from dtape_cli.diffusion.unet.precision import prepare, suits
 from dtape_cli.progress import log
@@ -56,8 +58,9 @@ class UNetBackend(Backend):
         return self._denoisers[precision]
 
     def seconds_an_image(self, sampler: Sampler, size: int) -> float:
-        on_cpu = CORE_SECONDS_A_PASS[self.precision] / min(16, torch.get_num_threads())
-        return sampler.cost * SECONDS_A_PASS.get(self.device.type, on_cpu) * (size / CIFAR_SIZE) ** 2
+        is_slow = self.precision == "int8" and not cpu_has("avx512_vnni")
+        on_cpu = CORE_SECONDS_A_PASS["fp32" if is_slow else self.precision] / min(16, torch.get_num_threads())
+        return sampler.cost * SECONDS_A_PASS.get(self.device.type, on_cpu) * self._checkpoint.work
 
     def _is_coarse(self, sampler: Sampler) -> bool:
         """Coarse precisions round differently for each batch shape, so they always get the same one."""
@@ -67,13 +70,18 @@ class UNetBackend(Backend):
     def pads_batches(self, sampler: Sampler) -> bool:
         return self._is_compiled or self._is_coarse(sampler)
 
+    @cached_property
+    def _free_bytes(self) -> int:
+        """Asked once: torch keeps what a batch has used, so each later batch would be smaller."""
+        return torch.cuda.mem_get_info(self.device)[0]
+
     def batch_size(self, sampler: Sampler, size: int, asked: int | None) -> int:
         if asked and not self._is_coarse(sampler):
             return asked
         area = (size / CIFAR_SIZE) ** 2
         if self.device.type == "cuda":
             each, most = (BYTES_AN_IMAGE_WITH_GRADIENT, 256) if sampler.needs_gradient else (BYTES_AN_IMAGE, 1024)
-            fitting = 0.7 * torch.cuda.mem_get_info(self.device)[0] / (each * area)
+            fitting = 0.7 * self._free_bytes / (each * area)
             return max(1, min(most, int(fitting)))
         on_cpu = 4 if sampler.needs_gradient else 16  # a CPU is fastest within its cache
         return max(1, int((64 if self.device.type == "mps" else on_cpu) / area))
@@ -84,5 +92,5 @@ class UNetBackend(Backend):
             self.precision_for(sampler)  # its trial has a batch shape of its own, so it goes first
             log.info("Compiling the UNet.")
             for denoiser in self._denoisers.values():
-                denoiser.network = torch.compile(denoiser.network, dynamic=False)
+                denoiser.network = Compiled(denoiser.network)
             self._is_compiled = True

@@ -19,8 +19,10 @@ WEIGHT_FILES = (  # the first that exists is used; an index names the shards of 
     "diffusion_pytorch_model.fp16.safetensors",
     "diffusion_pytorch_model.fp16.bin",
 )
+DEFAULT_WIDTHS = (224, 448, 672, 896)  # diffusers'
+WORK_OF_THE_DDPM = 1.16e8
 PREDICTION_TYPES = ("epsilon", "v_prediction", "sample")
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_ID = re.compile(r"(?P<repo_id>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?")
 SUPPORTED = (
     "Give `diffusion` a folder from `dtape train`, or an unconditional pixel-space diffusers model (a UNet2DModel and "
     "its DDPM schedule)."
@@ -48,6 +50,13 @@ class DiffusionCheckpoint:
         if len(sides) != 1 or not size:
             raise UserError(f"The sample_size of {self.weights.parent} is {size}. dtape needs one, and a square one.")
         return int(sides.pop())
+
+    @property
+    def work(self) -> float:
+        """Of one pass, roughly, in passes of the DDPM: each level has half the side of the one above."""
+        widths = self.unet.get("block_out_channels", DEFAULT_WIDTHS)
+        areas = sum((width * self.size / 2**level) ** 2 for level, width in enumerate(widths))
+        return float(areas * (self.unet.get("layers_per_block", 2) + 1) / WORK_OF_THE_DDPM)
 
     @property
     def variant(self) -> str | None:
@@ -85,12 +94,12 @@ def find_checkpoint(name: str) -> DiffusionCheckpoint | None:
     folder = Path(name).expanduser()
     if folder.is_dir():
         return _in_folder(folder)
-    if not HUB_ID.fullmatch(name):
+    if not (hub_id := HUB_ID.fullmatch(name)):
         return None
     from huggingface_hub import try_to_load_from_cache
 
     for config in ("config.json", "unet/config.json"):
-        if isinstance(found := try_to_load_from_cache(name, config), str):
+        if isinstance(found := try_to_load_from_cache(hub_id["repo_id"], config, revision=hub_id["revision"]), str):
             return _in_folder(Path(found).parents[config.count("/")])
     return None
 
@@ -98,7 +107,8 @@ def find_checkpoint(name: str) -> DiffusionCheckpoint | None:
 def obtain_checkpoint(name: str) -> DiffusionCheckpoint:
     if found := find_checkpoint(name):
         return found
-    if Path(name).exists() or not HUB_ID.fullmatch(name):
+    hub_id = HUB_ID.fullmatch(name)
+    if Path(name).exists() or not hub_id:
         raise UserError(
             f"There is no diffusion model in {name}: it needs the UNet's config.json and weights, and the "
             f"scheduler_config.json that a pipeline's save_pretrained writes. {SUPPORTED}"
@@ -110,7 +120,8 @@ def obtain_checkpoint(name: str) -> DiffusionCheckpoint:
     for weights in WEIGHT_FILES:
         try:
             files = weights.replace(".safetensors.index.json", "*.safetensors*")
-            folder = snapshot_download(name, allow_patterns=["*config.json", files, f"unet/{files}"])
+            wanted = ["*config.json", files, f"unet/{files}"]
+            folder = snapshot_download(hub_id["repo_id"], revision=hub_id["revision"], allow_patterns=wanted)
         except Exception as error:  # the Hub's client lets its HTTP library's errors through
             raise UserError(f"Cannot download the diffusion model {name} ({first_line(error)}). {mend}") from error
         if found := _in_folder(Path(folder)):

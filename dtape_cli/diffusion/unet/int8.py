@@ -11,11 +11,12 @@ import torch
 from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 
+from dtape_cli.devices import cpu_has
 from dtape_cli.diffusion.unet.rewrites import SubpixelUpsample
 
 HEADROOM = 1.25  # for activations beyond those seen in calibration
 # Without VNNI, pairs of products are summed in 16 bits, which full weights would overflow.
-LARGEST_WEIGHT = 127 if torch.cpu._is_vnni_supported() else 63
+LARGEST_WEIGHT = 127 if cpu_has("avx512_vnni") else 63
 
 
 def _quantised_convolutions(unet: nn.Module) -> dict[str, nn.Conv2d]:

@@ -23,7 +23,7 @@ from dtape_cli.diffusion.unet import int8
 from dtape_cli.diffusion.unet.checkpoint import DiffusionCheckpoint
 from dtape_cli.diffusion.unet.denoiser import UNetCall, UNetDenoiser, load_schedule, load_unet
 from dtape_cli.digests import digest_of
-from dtape_cli.errors import UserError
+from dtape_cli.errors import UserError, first_line, is_out_of_memory
 from dtape_cli.files import write_atomically
 from dtape_cli.progress import log
 
@@ -34,6 +34,7 @@ TRIAL_STEPS = 4
 WORTH_PREPARING_FROM = 200  # images; preparing costs about 70 passes in fp32
 CALIBRATION_LEVELS = (0.1, 0.22, 0.5)
 ENGINE_VERSION = 1
+NO_KERNEL = (RuntimeError, AttributeError, TypeError)  # an operator is missing, or takes other arguments
 
 
 def choose_precision(requested: str | None, device: torch.device, sampler: Sampler, images: int | None) -> str:
@@ -125,12 +126,18 @@ def prepare(
         return denoiser(network), _psnr(_project(denoiser(network), trial, Fast()).cpu(), measured["expected"])
 
     if path is not None:
-        with suppress(OSError, SafetensorError, KeyError, ValueError, RuntimeError):  # absent or damaged: measure anew
+        with suppress(OSError, SafetensorError, KeyError, ValueError, *NO_KERNEL):  # absent or damaged: measure anew
             reduced, psnr = reduce(safetensors.torch.load(path.read_bytes()))
             if psnr >= LEAST_PSNR:
                 return prepared | {precision: reduced}
     measured = measure()
-    reduced, psnr = reduce(measured)
+    try:
+        reduced, psnr = reduce(measured)
+    except NO_KERNEL as error:
+        if is_out_of_memory(error):
+            raise
+        log.info(f"This build of torch cannot run the model in {precision} ({first_line(error)}): using fp32.")
+        return prepared
     if not psnr >= LEAST_PSNR:
         log.info(
             f"In {precision} this model is {psnr:.0f} dB from fp32, under the {LEAST_PSNR:.0f} needed: using fp32."
