@@ -7,10 +7,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
+from msgspec import Meta, convert
 from torch import Tensor, nn
 
 from dtape_cli.adapter.health import ENOUGH_IMAGES, Health
@@ -229,8 +230,9 @@ class Adapter:
         return own | get_state(self.method)
 
     def load_state(self, state: State) -> None:
-        self.steps, self.health = state["steps"], Health(**state["health"])
-        self.batch_size = self.recipe.batch_size or state["batch_size"]
+        self.steps = convert(state["steps"], Annotated[int, Meta(ge=0)])
+        self.health = convert(state["health"], Health)
+        self.batch_size = self.recipe.batch_size or convert(state["batch_size"], int | None)
         set_state(self.method, state)
 
     def save(self, path: str | Path) -> None:
@@ -243,12 +245,16 @@ class Adapter:
             write_state(path, self.recipe.identity, self.state(), Lineage(self._segments))
 
     @torch.inference_mode(False)
-    def load(self, path: str | Path) -> Self:
-        """Go on from a state that the same classifier and method made, here or in the command."""
-        state, lineage = read_state(Path(path).expanduser(), self.recipe.identity)
-        with self._lock:
+    def restore(self, path: Path) -> Lineage:
+        with self._lock, explained(f"{path} is damaged", "Start a new state file."), self._transaction(commit=True):
+            state, lineage = read_state(path, self.recipe.identity)
             self.load_state(state)
             self._segments = lineage.segments
+        return lineage
+
+    def load(self, path: str | Path) -> Self:
+        """Go on from a state that the same classifier and method made, here or in the command."""
+        self.restore(Path(path).expanduser())
         return self
 
     def flush(self) -> None:

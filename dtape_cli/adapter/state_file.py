@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from msgspec import convert
+
 from dtape_cli.checkpoints import Format
 from dtape_cli.errors import UserError
 
@@ -35,4 +37,4 @@ def read_state(path: Path, identity: dict[str, Any]) -> tuple[dict[str, Any], Li
         if theirs != ours:
             which = f" ({theirs})" if part in ("method", "set of options") else ""
             raise UserError(f"{path} was made with another {part}{which}. Use that one, or start a new state file.")
-    return content["adapter"], Lineage(**content["lineage"])
+    return content["adapter"], convert(content["lineage"], Lineage)

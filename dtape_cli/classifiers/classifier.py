@@ -69,6 +69,8 @@ class Classifier(nn.Module):
         self.stray_layer: str | None = None  # one that runs, but is no part of the module
 
     def normalise_by(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        if {len(mean), len(std)} - {1, 3}:
+            raise UserError("`mean` and `std` each take one value, or three.")
         self.normalises = any(mean) or any(value != 1 for value in std)
         self.mean = self.mean.new_tensor(mean).view(-1, 1, 1)
         self.std = self.std.new_tensor(std).view(-1, 1, 1)

@@ -5,13 +5,15 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
 import safetensors.torch
 import torch
+from msgspec import Meta, convert
 from torch import Tensor, nn
 
 from dtape_cli.classifiers.unpickling import load_checkpoint
+from dtape_cli.datasets.names import LARGEST_SIZE
 from dtape_cli.downloading import refuse_error_page
 from dtape_cli.errors import UserError, first_line, require_known_version
 
@@ -20,6 +22,17 @@ METADATA_KEY = "dtape"
 DEEPEST = 40  # levels of nesting; a pickled module takes one for each of its own
 
 Weights = dict[str, Tensor]
+Channels = Annotated[list[float], Meta(min_length=1, max_length=3)]
+
+
+class SavedPreprocessing(TypedDict, total=False):
+    size: Annotated[int, Meta(ge=1, le=LARGEST_SIZE)]
+    mean: Channels
+    std: Channels
+    crop: float
+    interpolation: str
+    squash: bool
+    rounds_down: bool
 
 
 @dataclass
@@ -56,14 +69,17 @@ def read_weights(path: Path) -> Checkpoint:
         if is_safetensors:
             with safetensors.safe_open(path, "pt") as opened:
                 saved = json.loads((opened.metadata() or {}).get(METADATA_KEY, "{}"))
+                require_known_version(path, saved.pop("format_version", 0), FORMAT_VERSION)
+                saved = dict(convert(saved, SavedPreprocessing))
                 content = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
         else:
             saved, content = {}, load_checkpoint(path)
+    except UserError:
+        raise
     except Exception as error:  # a damaged pickle can raise anything
         raise UserError(
             f"Cannot read the weights {path} ({first_line(error)}). Copy the file again, or save model.state_dict()."
         ) from error
-    require_known_version(path, saved.pop("format_version", 0), FORMAT_VERSION)
     tensors = dict(_tensors_in(content, ""))
     if not tensors:
         raise UserError(f"{path} holds no weights. Save them with torch.save(model.state_dict(), path).")

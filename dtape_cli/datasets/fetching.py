@@ -1,5 +1,6 @@
 """The official data sets: where they are published, and unpacking them into RobustBench's layout."""
 
+import gzip
 import shutil
 import tarfile
 import zlib
@@ -97,7 +98,7 @@ def at_hand(
 def explaining_damage(path: Path) -> Iterator[None]:
     try:
         yield
-    except (tarfile.TarError, EOFError, zlib.error) as error:
+    except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(f"Cannot unpack {path} ({first_line(error)}). Download it again.") from error
 
 

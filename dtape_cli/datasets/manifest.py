@@ -3,6 +3,9 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta, convert
 
 from dtape_cli.errors import UserError, first_line, require_known_version
 from dtape_cli.files import write_atomically
@@ -13,9 +16,9 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Manifest:
-    corruptions: list[str]
-    severities: list[int]
-    count: int
+    corruptions: Annotated[list[Annotated[str, Meta(pattern=r"^\w+$")]], Meta(min_length=1)]
+    severities: Annotated[list[Annotated[int, Meta(ge=1, le=5)]], Meta(min_length=1)]
+    count: Annotated[int, Meta(ge=1)]
     seed: int
     source_digest: str
     class_folders: list[str] | None = None
@@ -34,8 +37,8 @@ def read_manifest(folder: Path) -> Manifest | None:
     try:
         fields = json.loads(content)
         require_known_version(path, fields.pop("format_version"), FORMAT_VERSION)
-        return Manifest(**fields)
-    except (ValueError, TypeError, KeyError) as error:
+        return convert(fields, Manifest)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise UserError(
             f"{path} is damaged ({first_line(error)}). Delete it and run `dtape corrupt --force`."
         ) from error

@@ -13,7 +13,7 @@ from dtape_cli import assets
 from dtape_cli.datasets.names import CIFAR_SIZE
 from dtape_cli.datasets.pixels import Pixels
 from dtape_cli.devices import to_tensor
-from dtape_cli.diffusion.equalising import band_levels, stretch
+from dtape_cli.diffusion.equalising import BANDS, band_levels, stretch
 from dtape_cli.diffusion.spectrum import mean_levels, spectrum
 
 SAMPLE_BANDS = (0.8, 1.08, 1.15, 1.11, 0.95, 0.52, -0.11)  # rounded, and part of what cached projections rest on
@@ -49,7 +49,11 @@ class Reference:
     def from_tensors(cls, tensors: dict[str, Tensor]) -> "Reference":
         sides = [int(name.removeprefix("bands.")) for name in tensors if name.startswith("bands.")]
         bands = {side: tensors[f"bands.{side}"].float() for side in sides}
-        return cls(bands, {side: tensors[f"spectra.{side}"].float() for side in sides})
+        spectra = {side: tensors[f"spectra.{side}"].float() for side in sides}
+        shapes = [(bands[side].shape, spectra[side].shape) == ((len(BANDS),), (3, side, side)) for side in sides]
+        if not shapes or not all(shapes):
+            raise ValueError("its reference statistics are missing or misshapen")
+        return cls(bands, spectra)
 
 
 def measure_reference(pixels: Pixels) -> Reference:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from dtape_cli.adapter.adapter import Adapter
-from dtape_cli.adapter.state_file import Lineage, read_state, write_state
+from dtape_cli.adapter.state_file import Lineage, write_state
 from dtape_cli.datasets.stamps import file_stamp
 from dtape_cli.progress import log
 
@@ -16,8 +16,7 @@ class CarriedState:
         self._stamp = file_stamp(path) if path.exists() else None
         self.lineage: Lineage | None = None
         if self._stamp:
-            state, self.lineage = read_state(path, adapter.recipe.identity)
-            adapter.load_state(state)
+            self.lineage = adapter.restore(path)
             log.info(f"Going on from {path}, after {adapter.steps:,} steps.")
 
     @property

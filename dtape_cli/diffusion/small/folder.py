@@ -4,7 +4,9 @@ import json
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, ClassVar
+
+from msgspec import Meta, convert
 
 from dtape_cli.datasets.stamps import file_stamp
 from dtape_cli.digests import digest_of, file_digest
@@ -18,9 +20,9 @@ PICTURE, CHECKPOINT = "denoising.png", "training.ckpt"
 
 @dataclass(frozen=True)
 class Config:
-    patch: int
-    widths: list[int]
-    most_sigma: float
+    patch: Annotated[int, Meta(ge=1, le=64)]
+    widths: Annotated[list[Annotated[int, Meta(ge=1, le=2**16)]], Meta(min_length=1, max_length=8)]
+    most_sigma: Annotated[float, Meta(ge=0.1)]
     training: dict[str, float]  # how it was made; this changes no projection
 
     def write(self, folder: Path) -> None:
@@ -40,7 +42,7 @@ class SmallModel:
         try:
             fields = json.loads(path.read_bytes())
             require_known_version(path, fields.pop("format_version"), FORMAT_VERSION)
-            return Config(**fields)
+            return convert(fields, Config)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(f"{path} is damaged ({first_line(error)}). Copy or train the model again.") from error
 
