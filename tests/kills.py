@@ -1,43 +1,62 @@
 """Kill dtape at seeded random moments, and check that a rerun ends with the uninterrupted result.
 
-The test suite makes a few kills. For many: KILLS_EACH=20 pytest tests/test_faults.py -k kill -s
+The test suite makes a few kills. For many: KILLS_EACH=125 pytest tests/test_kills.py -s
 """
 
+import multiprocessing
+import os
 import signal
+import sys
+import tempfile
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 
-from helpers import finish
+from mirror import patch_catalogue
 
-EAGER_SAVING = {"DTAPE_SAVE_SECONDS": "0.02"}
+from dtape_cli.cli.app import main
 
-
-def start_working(dtape, job, **options):
-    """Start the job, and wait for its first note: a kill before that would only interrupt Python's imports."""
-    process = dtape.start(*job.arguments(dtape), env=EAGER_SAVING | job.env, launcher=job.launcher, **options)
-    while (line := process.stderr.readline()) and not line.startswith(job.first_notes):
-        pass
-    return process
-
-
-def uninterrupted(dtape, job):
-    """The result, and the seconds from the first note to the end."""
-    process, started = start_working(dtape, job), time.monotonic()
-    done = finish(process)
-    assert done.returncode == 0, done.stderr
-    return job.result(dtape), time.monotonic() - started
+# Each process is forked from one that has done the imports, which would otherwise take most of the time.
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(
+    ["dtape_cli.api", "dtape_cli.cli.app", "dtape_cli.experiment.run", "dtape_cli.datasets.corrupting", "torch._dynamo",
+     "diffusers.models.unets.unet_2d", "diffusers.schedulers.scheduling_ddpm", "sklearn.linear_model", "pytest"]
+)  # fmt: skip
 
 
-def kill_then_finish(dtape, job, moments):
-    """Returns how many of the kills met a running process."""
-    kills = 0
-    for moment in moments:
-        process = start_working(dtape, job)
-        time.sleep(moment)
+@dataclass
+class Job:
+    arguments: Callable
+    result: Callable
+    first_notes: tuple = ("data:",)
+    mirror: Path | None = None
+    prepare: Callable = lambda dtape: None
+    is_done: Callable = lambda dtape: False  # for a command that refuses to replace what it has finished
+
+
+def _run(arguments, workdir, mirror, log):
+    os.environ.update(DTAPE_WORKDIR=workdir, DTAPE_SAVE_SECONDS="0.02")
+    for descriptor in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
+    if mirror:
+        patch_catalogue(mirror)
+    sys.argv = ["dtape", *arguments]
+    main()
+
+
+def run(dtape, job, kill_after=240):
+    """Returns whether it was killed, and the seconds from its first note. A kill before that would test nothing."""
+    with tempfile.NamedTemporaryFile() as log:
+        arguments = list(map(str, job.arguments(dtape)))
+        process = processes.Process(target=_run, args=(arguments, str(dtape.workdir), job.mirror, log.name))
+        process.start()
+        while process.is_alive() and not any(note in Path(log.name).read_text() for note in job.first_notes):
+            time.sleep(0.005)
+        started = time.monotonic()
+        process.join(kill_after)
         process.kill()
-        done = finish(process)
-        assert done.returncode in (0, -signal.SIGKILL), done.stderr
-        assert "damaged" not in done.stderr
-        kills += done.returncode != 0
-    done = dtape.spawn(*job.arguments(dtape), env=job.env, launcher=job.launcher)
-    assert done.returncode == 0 and "damaged" not in done.stderr, done.stderr
-    return kills
+        process.join()
+        notes = Path(log.name).read_text()
+    assert process.exitcode in (0, -signal.SIGKILL) and "damaged" not in notes, notes
+    return process.exitcode != 0, time.monotonic() - started

@@ -1,7 +1,6 @@
-"""Small stand-ins for the official downloads, and a server for them. Run as a script, it is dtape expecting those."""
+"""Small stand-ins for the official downloads, and a server for them."""
 
 import io
-import os
 import pickle
 import tarfile
 import time
@@ -98,10 +97,3 @@ class Mirror(ThreadingHTTPServer):
 
     def handle_error(self, *_):
         """Clients hang up, or are killed."""
-
-
-if __name__ == "__main__":
-    from dtape_cli.cli.app import main
-
-    patch_catalogue(Path(os.environ["MIRROR_FOLDER"]))
-    main()

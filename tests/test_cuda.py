@@ -106,7 +106,8 @@ def test_an_interrupted_run_resumes_to_the_same_result(dtape, own_images, tmp_pa
 
 def test_a_state_file_moves_between_devices(dtape, own_images, tmp_path):
     command = ("adapt", *own_images, "--method", "tent", "--state", tmp_path / "camera.state")
-    records = [dtape.json(*command, "--device", device) for device in ("cuda", "cpu", "cuda")]
+    devices = enumerate(("cuda", "cpu", "cuda"))
+    records = [dtape.json(*command, "--device", device, "--seed", seed) for seed, device in devices]
     assert ["continued" in record["label"] for record in records] == [False, True, True]
 
 

@@ -1,4 +1,4 @@
-"""Kills, signals, damage, full disks and too little memory: nothing is lost, and nothing wrong is used."""
+"""Signals, damage, full disks and too little memory: nothing is lost, and nothing wrong is used."""
 
 import errno
 import json
@@ -8,15 +8,12 @@ import resource
 import shutil
 import time
 import zipfile
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import NOISE, ROOT, TWO, cheap, finish, flip_bit, interrupt_after, read_csv
-from kills import kill_then_finish, uninterrupted
+from helpers import NOISE, TWO, cheap, finish, flip_bit, interrupt_after, read_csv
 from PIL import Image
 
 from dtape_cli import assets
@@ -24,68 +21,10 @@ from dtape_cli.api import Adapter
 from dtape_cli.cache.shards import DamagedShardError, read_images, read_shard
 from dtape_cli.diffusion.backend import Backend
 from dtape_cli.digests import file_digest
-from dtape_cli.experiment.records import read_records
 from dtape_cli.files import Output
 from dtape_cli.method_names import METHODS
 
-KILLS_EACH = int(os.environ.get("KILLS_EACH", "1"))
 FEW = (*NOISE, "--limit", 8)
-
-
-@dataclass
-class Job:
-    arguments: Callable
-    result: Callable
-    first_notes: tuple = ("data:",)
-    env: dict = field(default_factory=dict)
-    launcher: tuple = ("-m", "dtape_cli")
-
-
-def visible_files(dtape):
-    paths = (path for path in dtape.workdir.rglob("[!.]*") if path.is_file())
-    return {str(path.relative_to(dtape.workdir)): file_digest(path) for path in paths}
-
-
-def errors(dtape):
-    runs = read_records(dtape.workdir / "runs")
-    return sorted(json.dumps([r["method"], r.get("batches"), r["result"].get("rows")]) for r in runs)
-
-
-@pytest.fixture
-def jobs(models, mirror):
-    model, mirror.pause = ("--model", f"{models}:tiny"), 0.03
-    adapt = ("adapt", *TWO, *model, "--sampler", "blur", "--batch-size", 4, "--lr", 0.01, "--force")
-    return {
-        "project": Job(lambda _: ("project", "--limit", 48, "--precision", "fp32"), lambda d: d.projections()),
-        "adapt": Job(
-            lambda d: (*adapt, "--predictions", d.workdir / "p.csv", "--option", "momentum=0.9"),
-            lambda d: (read_csv(d.workdir / "p.csv"), errors(d)),
-        ),
-        "corrupt": Job(lambda d: ("corrupt", assets.SAMPLE, d.workdir / "out"), visible_files),
-        "fetch": Job(
-            lambda _: ("fetch", "--mirror", mirror.url),
-            visible_files,
-            ("Downloading", "Found"),
-            {"MIRROR_FOLDER": str(mirror.folder)},
-            (ROOT / "tests/mirror.py",),
-        ),
-        "reproduce": Job(lambda _: ("reproduce", *FEW, *model), errors),
-    }
-
-
-@pytest.mark.parametrize("verb", ["project", "adapt", "corrupt", "fetch", "reproduce"])
-def test_a_rerun_after_kills_gives_the_uninterrupted_result(dtape, jobs, verb):
-    expected, seconds = uninterrupted(dtape, jobs[verb])
-    rng, kills = random.Random(verb), 0
-    for trial in range(10 * KILLS_EACH):
-        other = dtape.sibling(f"trial-{trial}")
-        moments = [rng.uniform(0, 0.85 * seconds) for _ in range(min(2, KILLS_EACH - kills))]
-        kills += kill_then_finish(other, jobs[verb], moments)
-        assert jobs[verb].result(other) == expected
-        if kills == KILLS_EACH:
-            break
-    print(f"{verb}: {kills} kills in {trial + 1} workspaces")
-    assert kills == KILLS_EACH
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -172,11 +172,12 @@ def test_monday_and_tuesday_predict_as_one_run(dtape, job, tmp_path, method):
 
 @pytest.mark.parametrize("moment", ["in a step", "before the state is written", "after it"])
 def test_a_stopped_run_applies_its_images_once(dtape, job, tmp_path, monkeypatch, moment):
-    job += ("--corruption", "fog", "--method", "tent", "--lr", 0.05, "--predictions", tmp_path / "p.csv")
-    dtape(*job, "--rounds", 3)
+    job += ("--method", "tent", "--lr", 0.05, "--predictions", tmp_path / "p.csv")
+    monday, tuesday, wednesday = (("--corruption", name) for name in ("fog", "shot_noise", "snow"))
+    dtape(*job, *monday, *tuesday, *wednesday)
     whole, write = results(tmp_path / "p.csv"), CarriedState.write
     job += ("--state", tmp_path / "state")
-    dtape(*job)
+    dtape(*job, *monday)
 
     def write_and_stop(*arguments):
         write(*arguments)
@@ -187,10 +188,11 @@ def test_a_stopped_run_applies_its_images_once(dtape, job, tmp_path, monkeypatch
             stopping.setattr(CarriedState, "write", write_and_stop)
         else:
             interrupt_after(stopping, *((Adapter, "step", 2) if moment == "in a step" else (CarriedState, "write", 1)))
-        assert dtape.invoke(*job).exit_code == 130
-    for expected in (whole[60:120], whole[120:]):
-        dtape(*job)
+        assert dtape.invoke(*job, *tuesday).exit_code == 130
+    for day, expected in ((tuesday, whole[60:120]), (tuesday, whole[60:120]), (wednesday, whole[120:])):
+        dtape(*job, *day)
         assert results(tmp_path / "p.csv") == expected
+    assert len(list((dtape.workdir / "checkpoints").iterdir())) == 1
 
 
 def test_a_state_is_refused_for_anything_else_and_left_as_it_is(dtape, job, models, tmp_path):

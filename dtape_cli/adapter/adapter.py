@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -155,10 +155,10 @@ class Adapter:
             self.require_storable("`learn=False`")
         if not self.method.may_skip_views:
             views = list(views)
-        with self._transaction(commit=learn):
+        self.method.is_learning, self.method.frozen_logits = learn, None
+        with self._transaction(commit=learn, without=self.method.left_alone(len(x))):
             self.steps += 1
             self.batch_size = self.batch_size or len(x)
-            self.method.is_learning, self.method.frozen_logits = learn, None
             logits = self._checked(self._run_method(x, views), len(x))
             known = logits if type(self.method) is Frozen else self.method.frozen_logits
             self._frozen = [] if known is None else known[-len(x) :].argmax(1).tolist()
@@ -168,15 +168,15 @@ class Adapter:
         return logits
 
     @contextmanager
-    def _transaction(self, commit: bool) -> Iterator[None]:
-        before = copied(self.state())
+    def _transaction(self, commit: bool, without: Collection[str] = ()) -> Iterator[None]:
+        before = copied(self.state(without))
         try:
             yield
         except BaseException:
-            self.load_state(before)
+            self.load_state(before, without)
             raise
         if not commit:
-            self.load_state(before)
+            self.load_state(before, without)
 
     def step_seed(self) -> int:
         """Each step's draws follow from the seed and the step, so they are all the random state there is."""
@@ -224,16 +224,16 @@ class Adapter:
                 "tensors, numbers, text, lists and dicts."
             )
 
-    def state(self) -> State:
+    def state(self, without: Collection[str] = ()) -> State:
         """All that later steps depend on. It is not a copy."""
         own = {"steps": self.steps, "batch_size": self.batch_size, "health": asdict(self.health)}
-        return own | get_state(self.method)
+        return own | get_state(self.method, without)
 
-    def load_state(self, state: State) -> None:
+    def load_state(self, state: State, without: Collection[str] = ()) -> None:
         self.steps = convert(state["steps"], Annotated[int, Meta(ge=0)])
         self.health = convert(state["health"], Health)
         self.batch_size = self.recipe.batch_size or convert(state["batch_size"], int | None)
-        set_state(self.method, state)
+        set_state(self.method, state, without)
 
     def save(self, path: str | Path) -> None:
         """Write the state, atomically. It replaces an earlier state, and no other kind of file."""

@@ -26,6 +26,12 @@ class CarriedState:
     def was_written_by(self, run: str) -> bool:
         return self.lineage is not None and self.lineage.run == run
 
+    def remove_earlier_receipt(self, latest: Path) -> None:
+        earlier = (self.lineage.run or "").partition(" ")[0] if self.lineage else ""
+        for path in latest.parent.glob("*.ckpt"):
+            if path.stem == earlier and path != latest:
+                path.unlink(missing_ok=True)
+
     def write(self, segments: int, run: str) -> None:
         """If another run has written the file meanwhile, that one stays, and this goes beside it."""
         is_as_found = not self.path.exists() or file_stamp(self.path) == self._stamp

@@ -60,10 +60,13 @@ class Loop:
         if outcome.seen not in (None, seen):
             log.info(f"The images have changed since {self.checkpoint}, so the run starts from its beginning.")
             return False
-        self.adapter.load_state(saved["learner"])
         self.outcome, self.origin = outcome, saved.get("origin")
         outcome.seen = seen
-        log.info(f"Resuming after batch {len(outcome.batches.get('count', ()))}, from {self.checkpoint}.")
+        if "learner" in saved:
+            self.adapter.load_state(saved["learner"])
+            log.info(f"Resuming after batch {len(outcome.batches.get('count', ()))}, from {self.checkpoint}.")
+        else:
+            log.info("The state has just learned from these very images, so this gives that run's result again.")
         return True
 
     def run(self) -> Outcome:
@@ -158,6 +161,10 @@ class Loop:
         for places in self.reader.dataset.chunks(np.flatnonzero(is_lacking.numpy())):
             x = to_tensor(self.reader.pixels(places), self.adapter.device)
             outcome.frozen.view(-1)[places] = classifier(x).argmax(1).int().cpu()
+
+    def leave_receipt(self) -> None:
+        """Once a state file holds the learner. No one can tell whether a killed run got that far, so it is rerun."""
+        CHECKPOINT.write(self.checkpoint, {"outcome": vars(self.outcome), "origin": self.origin})
 
     def save(self) -> None:
         self._has_unsaved_steps = False

@@ -135,8 +135,8 @@ class Run:
 
         saved: dict[str, Any] | None = CHECKPOINT.read_if_sound(checkpoint)
         if saved and state and state.was_written_by(f"{checkpoint.stem} {saved['origin']}"):
-            loop = loop_after(played - len(self.stream.segments))  # it stopped just before removing its checkpoint
-        elif saved and saved.get("origin") == origin:
+            loop = loop_after(played - len(self.stream.segments))
+        elif saved and "learner" in saved and saved.get("origin") == origin:
             loop = loop_after(played)
         else:
             return loop_after(played)
@@ -210,5 +210,8 @@ class Run:
             if carried:
                 segments = loop.reader.stream.earlier_segments + len(self.stream.segments)
                 carried.write(segments, f"{loop.checkpoint.stem} {loop.origin}")
-            loop.checkpoint.unlink(missing_ok=True)
+                loop.leave_receipt()
+                carried.remove_earlier_receipt(loop.checkpoint)
+            else:
+                loop.checkpoint.unlink(missing_ok=True)
         return record | {"path": str(path)}

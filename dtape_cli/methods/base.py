@@ -1,6 +1,6 @@
 """What a method is."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -39,6 +39,10 @@ class Method(nn.Module):
     def defaults_for(cls, model: Classifier) -> dict[str, Any]:
         """Options whose default is another for this classifier."""
         return cls.published.get(benchmark_for(model), {})
+
+    def left_alone(self, images: int) -> Collection[str]:
+        """Those of `state` that a step on so many images will not change. They need no copy to undo it."""
+        return ()
 
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
         """Return logits for the images `x`, and learn from them. `views` are their projections."""

@@ -35,22 +35,22 @@ def copied(value: Any, device: torch.device | None = None) -> Any:
     return value
 
 
-def _names(method: Method) -> Collection[str]:
+def _names(method: Method, without: Collection[str]) -> Collection[str]:
     """A subclass may have added to the state that its parent declared, so only its own word counts."""
     declared = vars(type(method)).get("state")
     if isinstance(declared, tuple):
-        return {*declared, "parts_in_use"}
+        return {*declared, "parts_in_use"} - {*without}
     return {*vars(method), *method._modules, *method._parameters, *method._buffers} - NOT_STATE
 
 
-def _attributes(method: Method) -> dict[str, Any]:
-    names = _names(method)
+def _attributes(method: Method, without: Collection[str] = ()) -> dict[str, Any]:
+    names = _names(method, without)
     return {name: value for name, value in vars(method).items() if name in names}
 
 
-def _tensors(method: Method) -> dict[str, Any]:
+def _tensors(method: Method, without: Collection[str]) -> dict[str, Any]:
     """Parameters and buffers, by their keys in the method's state_dict."""
-    names = _names(method)
+    names = _names(method, without)
     if names == {"parts_in_use"}:
         return {}
     return {key: value for key, value in method.state_dict(keep_vars=True).items() if key.partition(".")[0] in names}
@@ -65,9 +65,9 @@ def unstorable(method: Method) -> list[str]:
     ]
 
 
-def get_state(method: Method) -> State:
+def get_state(method: Method, without: Collection[str] = ()) -> State:
     """Not a copy."""
-    tensors, attributes = _tensors(method), _attributes(method)
+    tensors, attributes = _tensors(method, without), _attributes(method, without)
     parameters = {key: value for key, value in tensors.items() if isinstance(value, nn.Parameter)}
     optimisers = {name: value for name, value in attributes.items() if isinstance(value, torch.optim.Optimizer)}
     return {
@@ -79,8 +79,8 @@ def get_state(method: Method) -> State:
 
 
 @torch.no_grad()
-def set_state(method: Method, state: State) -> None:
-    for key, tensor in _tensors(method).items():
+def set_state(method: Method, state: State, without: Collection[str] = ()) -> None:
+    for key, tensor in _tensors(method, without).items():
         saved = state["models"][key]
         if isinstance(tensor, Tensor) and tensor.shape != saved.shape:  # a buffer that grows
             tensor.data = tensor.new_empty(saved.shape)
@@ -90,7 +90,7 @@ def set_state(method: Method, state: State) -> None:
     method.load_state_dict(state["models"], strict=False)
     for name, saved in state["optimisers"].items():
         getattr(method, name).load_state_dict(saved)
-    for name, value in _attributes(method).items():
+    for name, value in _attributes(method, without).items():
         if name not in state["attributes"] and name != "parts_in_use" and _is_plain(value):
             delattr(method, name)  # a later step made it
     vars(method).update(copied(state["attributes"], method.model.mean.device))
