@@ -89,6 +89,16 @@ def commands(options):
             print_row(work, seconds, "s", check="whole process")
 
 
+def cold_start(options):
+    with tempfile.TemporaryDirectory() as name:
+        data, pixels = Path(name, "noisy.npy"), sample(1000, "gaussian_noise")
+        np.save(data, pixels ^ np.random.default_rng(0).integers(0, 4, pixels.shape, np.uint8))
+        place = ("--workdir", Path(name, "workspace"), "--diffusion", options.diffusion, "--device", options.device)
+        job = partial(dtape, "adapt", "--data", data, "--model", options.model, *place)
+        seconds = medians({"dtape": job}, repeats=1, warm_up=False)["dtape"]
+    print_row("`dtape-plus` on 1,000 images of 32 pixels", seconds, "s", check="whole process; empty workspace")
+
+
 def adistance(options):
     loaded, pixels = load_classifier(options.model, device=options.device), sample(COUNT)
 

@@ -30,8 +30,9 @@ def free_memory() -> int:
     return max(0, int(min(free)))
 
 
-def require_memory(needed: int, what: object, mend: str) -> None:
-    if needed > 2**24 and needed > (free := free_memory()):  # asking costs more than a small image does
+def require_memory(needed: int, what: object, mend: str, held: int = 0) -> None:
+    """`held` is what the process has already, and can use again."""
+    if needed > 2**24 and needed > (free := free_memory() + held):  # asking costs more than a small image does
         raise UserError(f"{what} needs {describe_bytes(needed)} of memory, and {describe_bytes(free)} is free. {mend}")
 
 

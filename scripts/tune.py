@@ -50,9 +50,8 @@ def main() -> None:
     print(*(file.stem for file in files), "| mean")
     for options in args.options:
         choice = choose_method(args.method, {key: value for key, value in options.items() if key != "samplers"})
-        samplers = (
-            [make_sampler(**one) for one in options["samplers"]] if "samplers" in options else choice.kind.projections
-        )
+        samplers = [make_sampler(**one) for one in options.get("samplers", ())]
+        samplers = samplers or choice.kind.projections_at(model.size)
         with projections:
             inputs = [pixels, *(projections.of(sampler, pixels) for sampler in samplers)]
         adapter = Adapter.of(Recipe(model, choice, samplers, projections, args.batch_size))

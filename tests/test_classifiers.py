@@ -205,16 +205,14 @@ def test_features_are_the_input_of_the_last_linear_layer(embedded, images):
 
 @pytest.fixture
 def zoo():
-    try:
-        robustbench = import_robustbench()
-    except UserError:
-        pytest.skip("needs the robustbench extra")
+    robustbench = import_robustbench()
     cifar10 = next(
         models for dataset, models in robustbench.model_zoo.model_dicts.items() if dataset.value == "cifar10"
     )
     return next(models for threat, models in cifar10.items() if threat.value == "corruptions")
 
 
+@pytest.mark.robustbench
 @pytest.mark.parametrize("name", ["Standard", "Hendrycks2020AugMix_WRN"])
 def test_robustbench_models_give_that_packages_logits(zoo, images, tmp_path, name):
     theirs, path = zoo[name]["model"](), tmp_path / f"cifar10/corruptions/{name}.pt"

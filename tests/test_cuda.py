@@ -63,7 +63,9 @@ def test_a_compiled_unet_gives_the_same_projections(noisy, tiny_diffusion):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_predictions_are_the_cpus(embedded, noisy, method):
-    on_cpu, on_gpu = adapter(embedded, method, "cpu", classifier_precision="fp32"), adapter(embedded, method, "cuda")
+    settings = {"augmentations": 0} if method == "cotta" else {}  # or it would answer from those alone
+    on_cpu = adapter(embedded, method, "cpu", classifier_precision="fp32", **settings)
+    on_gpu = adapter(embedded, method, "cuda", **settings)
     batches = to_tensor(noisy).split(100)
     found, expected = (torch.cat([one(x) for x in batches]) for one in (on_gpu, on_cpu))
     assert agreement(found, expected) >= 0.9  # augmentations draw other noise on each device
@@ -82,6 +84,14 @@ def test_a_state_goes_on_exactly_and_opens_on_the_cpu(embedded, noisy, tmp_path,
     assert torch.equal(other(second), expected)
     assert torch.equal(other(third), one(third))
     assert agreement(on_cpu(second), expected) >= 0.85
+
+
+def test_large_images_get_the_cpus_answers(tiny_model, images):
+    x = torch.nn.functional.interpolate(images[:64], 112)
+    settings = {"size": 112, "lopsided": 9.0, "classifier_precision": "fp32", "precision": "fp32"}
+    on_cpu, on_gpu = (Adapter(tiny_model.net, device=device, **settings) for device in ("cpu", "cuda"))
+    for batch in (x, x, x, x[:1]):
+        torch.testing.assert_close(on_gpu(batch), on_cpu(batch), atol=0.01, rtol=0)
 
 
 def test_an_adapter_answers_on_the_callers_device_and_leaves_its_generator(embedded, noisy):

@@ -79,5 +79,5 @@ def test_a_method_suits_any_device(sample, embedded, tiny_model, tracer, method,
     model = embedded if is_plus and size == 32 else tiny_model
     adapter = Adapter(model.net, method, size=size, device="meta", **settings)
     logits = torch.cat([adapter(batch) for batch in x.split([50, 50, 1])])
-    assert logits.std(0).min() > 0 and (not is_plus or "learning" in adapter.parts)
+    assert logits.std(0).min() > 0 and (not is_plus or {"learning" if size == 32 else "matching"} <= {*adapter.parts})
     assert not tracer.faults

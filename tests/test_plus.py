@@ -111,7 +111,7 @@ def test_digits_are_not_matched_to_photographs_and_a_smear_is(embedded, sample, 
     photos(nn.functional.avg_pool2d(images, (1, 5), 1, (0, 2), count_include_pad=False))
     method, x = digits.method, to_tensor(task.stream(sample[0], seed=0)[0])
     method.statistics = "batch"
-    method._first_looks([x, x], Mixture(0.0, near=0.6))
+    method._first_looks(x, [], Mixture(0.0, near=0.6), Finding.MIXED)
     assert "matching" in photos.parts and not method.is_matching
 
 
@@ -140,12 +140,12 @@ def test_only_classes_that_a_mirror_swaps_lose_it():
 
 
 @pytest.mark.parametrize(
-    ("classes", "unexplained", "finding"),
-    [(21, 0.12, Finding.MIXED), (8, 0.12, Finding.LOPSIDED), (21, 0.05, Finding.LOPSIDED)],
+    ("classes", "distance", "finding"),
+    [(21, 0.06, Finding.MIXED), (8, 0.06, Finding.LOPSIDED), (8, 0.1, Finding.UNCLEAR), (2, 0.15, Finding.LOPSIDED)],
 )
-def test_plain_drift_on_many_classes_gets_batch_statistics_even_where_margins_shrink(classes, unexplained, finding):
+def test_the_fewer_of_many_classes_show_the_further_they_must_be_to_count_as_a_collapse(classes, distance, finding):
     margins = torch.linspace(0.01, 1, 64)[:, None] ** 2
-    frozen = Reading(margins * torch.eye(1000)[torch.arange(64) % classes], 0.09, unexplained)
+    frozen = Reading(margins * torch.eye(1000)[torch.arange(64) % classes], distance, 0.12, is_extreme=True)
     assert diagnose(frozen, frozen, 0.6 * margins * torch.eye(1000)[:64], lopsided=0.18) is finding
 
 
@@ -154,14 +154,4 @@ def test_a_quarter_of_changed_predictions_shows_drift_among_few_classes_only(cla
     predicted = torch.arange(32) % 8
     frozen = Reading(torch.eye(classes)[predicted], 0.05)
     adapted = torch.eye(classes)[torch.cat([predicted[:8].roll(1), predicted[8:]])]
-    assert beats_frozen(1.0, adapted, frozen) is is_trusted
-
-
-def test_large_images_teach_through_a_few_of_each_batch(tiny_model, images):
-    x = nn.functional.interpolate(images[:50], 112)
-    adapter, learned_from = Adapter(tiny_model.net, "plus-direct", size=112, lopsided=100.0), []
-    student = adapter.method.student
-    student.register_forward_hook(lambda _, __, logits: learned_from.extend([len(logits)] * logits.requires_grad))
-    adapter(x), adapter(x)
-    assert learned_from == [16, 16]
-    assert not torch.equal(student.net[0].weight, tiny_model.net[0].weight)
+    assert beats_frozen(1.0, adapted, frozen, Finding.MIXED) is is_trusted

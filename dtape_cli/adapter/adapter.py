@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from dtape_cli.adapter.health import ENOUGH_IMAGES, Health
 from dtape_cli.adapter.images import Images, as_batch, as_clean
 from dtape_cli.adapter.lazy_views import LazyViews
+from dtape_cli.adapter.memory import require_room
 from dtape_cli.adapter.recipe import Recipe, default_method, own_classifier
 from dtape_cli.adapter.seeding import seeded_globally
 from dtape_cli.adapter.state_file import STATE, Lineage, read_state, write_state
@@ -77,7 +78,7 @@ class Adapter:
             choice = choose_method(method, options)
         if class_subset is not None:
             classifier.restrict([int(output) for output in class_subset])
-        samplers = choice.kind.projections
+        samplers = choice.kind.projections_at(classifier.size)
         if sampler and not samplers:
             raise UserError(f"The method {choice.name} uses no projections. Leave out `sampler`.")
         if sampler:
@@ -153,9 +154,10 @@ class Adapter:
         """Predict, then update, given the projections too. A step that fails changes nothing."""
         if not learn:
             self.require_storable("`learn=False`")
+        self.method.is_learning, self.method.frozen_logits = learn, None
+        require_room(self.method, self.recipe.source, len(x))
         if not self.method.may_skip_views:
             views = list(views)
-        self.method.is_learning, self.method.frozen_logits = learn, None
         with self._transaction(commit=learn, without=self.method.left_alone(len(x))):
             self.steps += 1
             self.batch_size = self.batch_size or len(x)

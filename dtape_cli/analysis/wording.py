@@ -13,6 +13,7 @@ ACTIONS = {
     "equalising": "evened out their contrast",
     "matching": "corrected their sharpness",
     "projection": "restored them with the diffusion model",
+    "centring": "removed the model's leaning toward some classes",
     "learning": "trained a copy of the model on them",
 }
 HEADLINES = {

@@ -11,7 +11,7 @@ from dtape_cli.classifiers.preprocessing import Preprocessing
 from dtape_cli.datasets.pixels import LUMA
 from dtape_cli.errors import UserError, first_line, is_out_of_memory
 
-SMALLER, SMALLEST = 5 / 7, 1 / 2  # of its own size, at which a classifier that takes them may be shown images
+SMALLER = 5 / 7  # of its own size, at which a classifier that takes them may be shown images
 
 
 def unwrap(net: nn.Module) -> nn.Module:
@@ -64,6 +64,8 @@ class Classifier(nn.Module):
         self.takes_smaller_images = False
         self.takes_bf16 = True
         self.has_gradients = True
+        self.bytes_kept = 0  # an image, of the activations that a backward pass needs
+        self.bytes_of_largest = 0  # among those
         self.is_random = False  # even in eval mode
         self.needs_input_gradient = False  # reentrant checkpointing gives its layers no gradient without one
         self.stray_layer: str | None = None  # one that runs, but is no part of the module

@@ -3,13 +3,13 @@
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dtape_cli.classifiers.classifier import SMALLER, SMALLEST, Classifier
+from dtape_cli.classifiers.classifier import SMALLER, Classifier
 from dtape_cli.classifiers.copying import frozen_copy
 from dtape_cli.devices import has_fast_bf16
 from dtape_cli.errors import UserError, is_out_of_memory
@@ -90,6 +90,20 @@ def _graph(output: Tensor) -> set[Any]:
     return found
 
 
+def _measure_activations(model: Classifier, trial: Tensor) -> None:
+    sizes: dict[int, int] = {}
+    weights = {tensor.untyped_storage().data_ptr() for tensor in model.parameters()}
+
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() not in weights:
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() // len(trial)
+        return tensor.detach()
+
+    with suppress(UserError), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept):
+        model(trial.clone().requires_grad_())
+    model.bytes_kept, model.bytes_of_largest = sum(sizes.values()), max(sizes.values(), default=0)
+
+
 def _try_gradients(model: Classifier, trial: Tensor) -> Tensor:
     """Returns logits with their graph, where the model gives one."""
     x = trial[:2].clone().requires_grad_()
@@ -143,12 +157,14 @@ def inspect(model: Classifier, size: int) -> None:
         _require_logits(logits)
         model.is_random = not torch.allclose(model(trial), logits, rtol=1e-4, atol=1e-6)
         _require_logits(_try_gradients(model, trial))
+        if model.has_gradients:
+            _measure_activations(model, trial[:2])
         _require_head(model, trial)
         _find_head(model, ran)
         _find_stray_layer(model, trial)
         model.takes_one_image = _works(model, trial[:1])
-        sides = [round(size * scale) for scale in (SMALLER, SMALLEST)]
-        model.takes_smaller_images = all(_works(model, trial[..., :side, :side]) for side in sides)
+        side = round(size * SMALLER)
+        model.takes_smaller_images = _works(model, trial[..., :side, :side])
 
         if device.type != "mps":
             _set_layout(model, torch.channels_last)

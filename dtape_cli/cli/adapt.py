@@ -59,8 +59,9 @@ def _stop_if_cached_otherwise(run: "Run", folder: Path) -> None:
 
 def _samplers(job: "Job", methods: "list[MethodChoice]", shown_by: str | None) -> "list[list[Sampler]]":
     """Of each method. Those that project nothing ignore the sampler's options, if another has a use for them."""
-    if any(method.kind.projections for method in methods):
-        return [job.samplers(method.kind.projections) if method.kind.projections else [] for method in methods]
+    declared = [method.kind.projections_at(job.classifier.size) for method in methods]
+    if any(declared):
+        return [job.samplers(own) if own else [] for own in declared]
     if shown_by:
         name = methods[0].name
         raise UserError(f"The method {name} uses no projections, so it has none to show. Leave out {shown_by}.")

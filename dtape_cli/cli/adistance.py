@@ -68,7 +68,7 @@ def adistance(
     from dtape_cli.analysis.adistance import Measurement, cached_part
     from dtape_cli.analysis.tables import build_tables
 
-    sampler = job.default_samplers()[0]
+    sampler = job.first_sampler()
     loaded = job.classifier if on == "features" else None
     dataset = job.classified_dataset if loaded else job.dataset(job.projection_size([sampler]))
     projections = job.projections(dataset.size)

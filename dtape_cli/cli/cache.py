@@ -96,7 +96,7 @@ def export(
     job = Job(common, images, ModelOptions(**vars(framing)), projection, sampling)
     job.require_outside_inputs(dest)
     require_apart(dest, Path(job.source.name))
-    sampler = job.default_samplers(setting)[0]
+    sampler = job.first_sampler(setting)
     dataset, shifts = job.projected_dataset([sampler]), list(dict.fromkeys(job.shifts(setting)))
     projections = job.projections(dataset.size)
     job.announce([sampler], dataset.size)

@@ -1,7 +1,7 @@
 """From a command's options and the workspace's defaults to the objects that do the work."""
 
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -24,7 +24,7 @@ from dtape_cli.datasets.label_file import read_labels
 from dtape_cli.datasets.names import CIFAR_SIZE
 from dtape_cli.datasets.opening import open_source
 from dtape_cli.datasets.pixels import Framing
-from dtape_cli.diffusion.settings import PLUS_VIEWS, Fast, Sampler, make_sampler
+from dtape_cli.diffusion.settings import PLUS_VIEWS, Fast, Sampler, make_sampler, plus_views
 from dtape_cli.errors import UserError
 from dtape_cli.experiment.streams import Stream, default_batch_size, select_shifts
 from dtape_cli.files import require_outside
@@ -221,9 +221,15 @@ class Job:
         """The paper's method has no guard, so it is the default only for what it is made for."""
         return self.source.is_like_cifar and setting in PAPERS_SETTINGS
 
-    def default_samplers(self, setting: str = "sudden") -> list[Sampler]:
-        """Those of the default method, known without importing it."""
-        return self.samplers((Fast(),) if self._is_the_papers_experiment(setting) else PLUS_VIEWS)
+    def first_sampler(self, setting: str = "sudden") -> Sampler:
+        """Of the default method."""
+        return self.samplers((Fast(),) if self._is_the_papers_experiment(setting) else PLUS_VIEWS)[0]
+
+    def declared_samplers(self, method: str | None, setting: str = "sudden") -> Callable[[int], Sequence[Sampler]]:
+        """A method's, by the images' size. Those of the default are known without importing it."""
+        if method or "method" in self.defaults:
+            return self.method(method).kind.projections_at
+        return (lambda _: (Fast(),)) if self._is_the_papers_experiment(setting) else plus_views
 
     def method(
         self, name: str | None, options: dict[str, Any] | None = None, setting: str = "sudden"

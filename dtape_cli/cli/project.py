@@ -42,14 +42,15 @@ def project(
     """
     from dtape_cli.cache.planning import Plan
     from dtape_cli.cli.job import Job
+    from dtape_cli.datasets.names import CIFAR_SIZE
 
     images.no_labels = True
     job = Job(common, images, ModelOptions(**vars(framing)), projection, sampling)
     shifts = job.complete_shifts(setting)
     worker = job.worker(shard)
-    is_named = method or "method" in job.defaults
-    samplers = job.samplers(job.method(method).kind.projections) if is_named else job.default_samplers(setting)
-    dataset = job.projected_dataset(samplers)
+    declared = job.declared_samplers(method, setting)
+    dataset = job.projected_dataset(job.samplers(declared(CIFAR_SIZE)))  # any size tells whether they need a model
+    samplers = job.samplers(declared(dataset.size))
     job.announce(samplers, dataset.size)
     projections = job.projections(dataset.size)
     projections.require_size(samplers, dataset.size)

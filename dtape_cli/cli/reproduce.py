@@ -137,7 +137,7 @@ def reproduce(
         number = numbers.setdefault(repr((setting, name, options, seed)), len(runs))
         if number == len(runs):
             choice = job.method(name, options)
-            own = [samplers[name]] if name in samplers else list(choice.kind.projections)
+            own = [samplers[name]] if name in samplers else list(choice.kind.projections_at(job.classifier.size))
             runs.append(job.run(choice, own, setting, batch_size, seed=seed, varies_order=seeds > 1, gallery=gallery))
         return number
 

@@ -155,7 +155,13 @@ class Dda(Iterative):
 
 
 SAMPLERS: dict[str, type[Sampler]] = {kind.name: kind for kind in (Fast, Restore, Paper, Ilvr, Dda, Blur)}
-PLUS_VIEWS = (Restore(), Restore(level=0.35))  # what dtape-plus needs
+PLUS_VIEWS = (Restore(), Restore(level=0.35))
+LARGEST_THUMBNAIL = 96  # pixels a side; above that, dtape-plus has other views
+
+
+def plus_views(size: int) -> tuple[Sampler, ...]:
+    """What dtape-plus needs."""
+    return PLUS_VIEWS[:1] if size > LARGEST_THUMBNAIL else PLUS_VIEWS
 
 
 def parse_precision(name: str | None) -> str | None:

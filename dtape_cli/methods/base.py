@@ -23,6 +23,7 @@ class Method(nn.Module):
     prefers_bf16: ClassVar[bool] = False  # whether it costs enough for the small loss of precision to pay
     guards_itself: ClassVar[bool] = False  # whether it stays with the frozen model where adapting would do harm
     may_skip_views: ClassVar[bool] = False  # if so, `views` makes each projection only when it is read
+    passes_kept: ClassVar[float] = 1  # whose activations wait for a backward pass at one time, if it learns
     published: ClassVar[Published] = {}
     version: ClassVar[int] = 1  # raise it whenever the same options give other results
     # The attributes that a step may change. Unless a class names them itself, all of its attributes count.
@@ -34,6 +35,11 @@ class Method(nn.Module):
         self.parts_in_use: dict[str, int] = {}  # if it has a choice: the images of the last batch that each served
         self.frozen_logits: Tensor | None = None  # for the last batch, if it computed them anyway
         self.is_learning = True  # False in a step whose changes will be undone, so it may leave the learning out
+
+    @classmethod
+    def projections_at(cls, size: int) -> Sequence[Sampler]:
+        """Those that images of this side need."""
+        return cls.projections
 
     @classmethod
     def defaults_for(cls, model: Classifier) -> dict[str, Any]:

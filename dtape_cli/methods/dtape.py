@@ -16,6 +16,7 @@ from dtape_cli.methods.ranges import Amount, Count, Share
 class Dtape(MeanTeacher):
     state = ("model", "student", "optimiser")
     projections = (Fast(),)
+    passes_kept = 2
 
     def __init__(
         self,

@@ -45,6 +45,7 @@ def _linear(inputs: int) -> nn.Module:
 
 class Rmt(MeanTeacher):
     published: ClassVar[Published] = {Benchmark.IMAGENET_C: FAST_SGD}
+    passes_kept = 2
     state = ("model", "student", "optimiser", "projector", "prototypes")
 
     def __init__(

@@ -28,6 +28,7 @@ def soft_likelihood_ratio(logits: Tensor) -> Tensor:
 
 class Roid(Method):
     published: ClassVar[Published] = {Benchmark.IMAGENET_C: SLOW_SGD}
+    passes_kept = 1.3
     state = ("model", "optimiser", "trend")
 
     def __init__(

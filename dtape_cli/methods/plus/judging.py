@@ -11,6 +11,8 @@ from dtape_cli.methods.plus.evidence import RARE, agreement, clearance, correlat
 # Distances from the stored statistics.
 QUIET = 0.02  # clean images are often this far, since training augments them
 FAR = 0.1  # heavily augmented ImageNet models come near this on clean images
+NEARLY_FAR = 0.075
+ONE_OF_MANY = 0.6  # the most that a stream of one class has; one of k classes has a k-th of it
 NEARER, RESTORED = 0.6, 0.35  # a view's, as a share of the originals'
 # Shares of the diversity that batch statistics give.
 SAME_CLASSES, COLLAPSED, ONE_CLASS = 0.92, 0.7, 0.3
@@ -19,7 +21,9 @@ CLEARER, MUCH_CLEARER, AS_CLEAR, NEARLY_AS_CLEAR = 1.1, 1.3, 0.9, 0.7
 # Correlations with the originals' logits.
 FOLLOWS, RELATED, DISTANTLY_RELATED = 0.7, 0.5, 0.25
 MANY_CLASSES = 16  # effective ones, among which batch statistics erase no class
-LEAST_CHANGE = 0.025  # of the predictions; less is not worth any risk
+# Shares of the predictions that adapting changes.
+LEAST_CHANGE = 0.025  # less is not worth any risk
+MORE_THAN_CLEAN, MOST = 0.1, 0.5  # views change few of a clean stream's, and batch statistics far from most
 
 
 class Finding(Enum):
@@ -28,10 +32,15 @@ class Finding(Enum):
     RESTORED = auto()  # drift on few classes, which a view undoes
     LOPSIDED = auto()  # drift on classes too lopsided for batch statistics
     UNCLEAR = auto()  # drift has narrowed the predictions, or the classes are lopsided
+    VARIED = auto()  # no statistics to judge by, and many classes
 
 
 def is_quiet(frozen: Reading) -> bool:
     return frozen.distance < QUIET and not frozen.has_drifted
+
+
+def is_varied(logits: Tensor) -> bool:
+    return diversity(logits) > math.log(MANY_CLASSES)
 
 
 def _chance(logits: Tensor) -> float:
@@ -53,7 +62,10 @@ def _is_as_diverse(logits: Tensor, other: Tensor, share: float) -> bool:
 
 def has_collapsed(frozen: Reading, batch: Tensor) -> bool:
     """Drift has pushed the frozen model into a few classes, so its sureness means nothing."""
-    return frozen.is_extreme and frozen.distance > FAR and not _is_as_diverse(frozen.logits, batch, COLLAPSED)
+    least = FAR
+    if batch.shape[1] > MANY_CLASSES:  # a few of many lie far from the stored statistics without any drift
+        least = max(NEARLY_FAR, ONE_OF_MANY / math.exp(diversity(frozen.logits)))
+    return frozen.is_extreme and frozen.distance > least and not _is_as_diverse(frozen.logits, batch, COLLAPSED)
 
 
 def witness(frozen: Reading, restored: Reading) -> Reading:
@@ -75,8 +87,7 @@ def diagnose(frozen: Reading, restored: Reading, batch: Tensor, lopsided: float)
     )
     if not has_drifted:
         return Finding.NO_DRIFT
-    is_varied = diversity(best.logits) > math.log(MANY_CLASSES) and frozen.unexplained > FAR
-    if is_varied or _is_as_diverse(best.logits, batch, 1 - lopsided):
+    if is_varied(best.logits) or _is_as_diverse(best.logits, batch, 1 - lopsided):
         return Finding.MIXED
     if view_helps and is_near and is_clearer(restored.logits, batch):
         return Finding.RESTORED
@@ -123,11 +134,13 @@ def has_strayed(learned: Tensor, source: Tensor) -> bool:
     return correlation(learned, source) < RELATED or not _is_as_diverse(learned, source, COLLAPSED)
 
 
-def beats_frozen(clear: float, logits: Tensor, frozen: Reading) -> bool:
+def beats_frozen(clear: float, logits: Tensor, frozen: Reading, finding: Finding) -> bool:
     """The plainer the drift, by the statistics or by the predictions that change, the less the margins must show."""
     changed = 1 - agreement(logits, frozen.logits)
     if changed <= LEAST_CHANGE:
         return False
+    if is_varied(frozen.logits) and changed > (MORE_THAN_CLEAN if finding is Finding.VARIED else MOST):
+        return True
     is_plain = frozen.unexplained > FAR or frozen.distance > 2 * FAR
     weight = 3 if logits.shape[1] <= MANY_CLASSES else 1.5  # among many classes, clean images often change too
     needed = _chance(logits) + (0.55 if is_plain else max(0.55, 1.3 - weight * changed))

@@ -7,27 +7,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dtape_cli.classifiers.classifier import SMALLER, SMALLEST, Classifier
+from dtape_cli.classifiers.classifier import SMALLER, Classifier
 from dtape_cli.diffusion.equalising import equalise
 from dtape_cli.diffusion.reference import Reference
+from dtape_cli.diffusion.settings import LARGEST_THUMBNAIL
 from dtape_cli.diffusion.spectrum import matched, mean_levels, spectrum
 
 OFFSETS = ((0, 0), (1, 1), (0, 1), (1, 0))  # each view meets the network's strides differently
-LARGEST_SMALL = 96  # pixels a side
 
 
 class Form(NamedTuple):
-    scale: float = 1.0
+    scale: float = 1.0  # a shrunken view is cheaper to look at, and has less of any noise or blur
     is_matched: bool = True
 
 
-# Of the image, the equalised image, the first projection and any further ones.
-SMALL_FORMS = (Form(is_matched=False), Form(), Form(), Form())
-LARGE_FORMS = (Form(is_matched=False), Form(SMALLER), Form(is_matched=False), Form(SMALLEST))
+# Of the image, the equalised image and each projection.
+SMALL_FORMS = (Form(is_matched=False), Form(), Form())
+LARGE_FORMS = (Form(is_matched=False), Form(), Form(SMALLER, is_matched=False))
 
 
 def is_large(model: Classifier) -> bool:
-    return model.size > LARGEST_SMALL
+    return model.size > LARGEST_THUMBNAIL
 
 
 class Matcher(nn.Module):
@@ -49,17 +49,20 @@ class Matcher(nn.Module):
 
 
 class Views(nn.Module):
+    """Each has a number, and is made only when it is asked for. The first is the image itself."""
+
     typical_bands: Tensor
 
     def __init__(
         self, model: Classifier, reference: Reference, projections: int, equalised: bool, matching: bool, shift: bool
     ) -> None:
         super().__init__()
-        self.equalised, self.shift = equalised, shift
-        self.most = 1 + equalised + projections
+        self.is_large, self.shift = is_large(model), shift
+        self.first_projection = 1 + equalised
+        self.most = self.first_projection + projections
         self.register_buffer("typical_bands", reference.bands_at(model.size), persistent=False)
-        of_image, of_equalised, of_first, of_further = LARGE_FORMS if is_large(model) else SMALL_FORMS
-        forms = [of_image, *[of_equalised] * equalised, of_first, *[of_further] * projections][: self.most]
+        of_image, of_equalised, of_projection = LARGE_FORMS if self.is_large else SMALL_FORMS
+        forms = [of_image, *[of_equalised] * equalised, *[of_projection] * projections]
         self.sides = [round(model.size * form.scale) if model.takes_smaller_images else model.size for form in forms]
         self.matchers = nn.ModuleDict()
         for number, (form, side) in enumerate(zip(forms, self.sides, strict=True)):
@@ -68,33 +71,37 @@ class Views(nn.Module):
                 self.matchers[str(number)] = Matcher(typical)
 
     def name(self, number: int) -> str:
-        return "equalising" if number == 1 and self.equalised else "projection"
+        return "equalising" if number < self.first_projection else "projection"
 
-    def most_restored(self, views: list[Tensor]) -> int:
+    def numbers(self, projections: Sequence[Tensor]) -> range:
+        return range(min(self.most, self.first_projection + len(projections)))
+
+    def most_restored(self, projections: Sequence[Tensor]) -> int:
         """The number of the first projection, where there is one."""
-        return min(1 + self.equalised, len(views) - 1)
+        return min(self.first_projection, self.numbers(projections)[-1])
 
-    def unshrunk(self, x: Tensor, projections: Sequence[Tensor]) -> list[Tensor]:
-        return [x, equalise(x, self.typical_bands), *projections] if self.equalised else [x, *projections]
-
-    def shrunk(self, views: list[Tensor]) -> list[Tensor]:
-        """That is cheaper to look at, and leaves less of any noise or blur."""
-        return [
-            view if side == view.shape[-1] else F.interpolate(view, side, mode="bicubic", antialias=True).clamp(0, 1)
-            for view, side in zip(views, self.sides, strict=False)
-        ]
-
-    def matchable(self, views: list[Tensor]) -> list[int]:
+    def matchable(self, projections: Sequence[Tensor]) -> list[int]:
         """Their numbers, with the most restored first."""
-        numbers = [number for number in range(len(views)) if str(number) in self.matchers]
-        return sorted(numbers, key=lambda number: number < self.most_restored(views))
+        numbers = [number for number in self.numbers(projections) if str(number) in self.matchers]
+        return sorted(numbers, key=lambda number: number < self.most_restored(projections))
 
-    def match(self, views: list[Tensor], fit: bool) -> list[Tensor]:
-        result = list(views)
-        for number in self.matchable(views):
-            result[number] = cast(Matcher, self.matchers[str(number)])(views[number], fit)
-        return result
+    def unshrunk(self, number: int, x: Tensor, projections: Sequence[Tensor]) -> Tensor:
+        if number >= self.first_projection:
+            return projections[number - self.first_projection]
+        return equalise(x, self.typical_bands) if number else x
+
+    def forward(self, number: int, x: Tensor, projections: Sequence[Tensor], matching: bool, fit: bool) -> Tensor:
+        is_matched = matching and str(number) in self.matchers
+        # A large image has the detail for matching to do all that equalising would, and better.
+        view = x if is_matched and self.is_large else self.unshrunk(number, x, projections)
+        if view.shape[-1] != self.sides[number]:
+            view = F.interpolate(view, self.sides[number], mode="bicubic", antialias=True).clamp(0, 1)
+        if is_matched:
+            view = cast(Matcher, self.matchers[str(number)])(view, fit)
+        return view
 
     def shifted(self, view: Tensor, number: int) -> Tensor:
-        down, right = OFFSETS[number % len(OFFSETS)] if self.shift else OFFSETS[0]
+        if not self.shift:
+            return view
+        down, right = OFFSETS[number % len(OFFSETS)]
         return F.pad(view, (0, right, 0, down), mode="reflect")[..., down:, right:]

@@ -1,0 +1,87 @@
+"""dtape-plus on large images: what it computes, when it judges, and what it does for real classifiers."""
+
+import pytest
+import torch
+from torch import nn
+from torchvision.transforms import v2
+
+from dtape_cli.adapter import memory
+from dtape_cli.api import Adapter
+from dtape_cli.classifiers.loading import load_classifier
+from dtape_cli.classifiers.statistics import store_statistics
+from dtape_cli.datasets.corruptions import corrupt
+from dtape_cli.devices import to_tensor
+from dtape_cli.errors import UserError
+
+SIDE = 112
+
+
+@pytest.fixture(scope="module")
+def large(images):
+    return nn.functional.interpolate(images[:64], SIDE, mode="bicubic").clamp(0, 1)
+
+
+def counting_judgements(adapter, monkeypatch):
+    steps, judge = [], adapter.method._judge
+    monkeypatch.setattr(type(adapter.method), "_judge", lambda _, *given: steps.append(adapter.steps) or judge(*given))
+    return steps
+
+
+def test_a_steady_stream_is_judged_ever_less_often_and_a_change_at_once(tiny_model, large, monkeypatch):
+    adapter = Adapter(tiny_model.net, "plus-direct", size=SIDE, lopsided=9.0)
+    judged = counting_judgements(adapter, monkeypatch)
+    for x in [large] * 9 + [0.3 * large] * 3:
+        adapter(x)
+    assert judged == [1, 2, 7, 10, 11]
+
+
+def test_between_judgements_an_answer_does_not_depend_on_the_other_images(tiny_model, large):
+    adapter = Adapter(tiny_model.net, size=SIDE, lopsided=9.0, classifier_precision="fp32", precision="fp32")
+    *_, judged, rested = (adapter(large) for _ in range(3))
+    assert {"batch statistics", "matching", "projection"} <= adapter.parts.keys()
+    torch.testing.assert_close(rested, judged)
+    torch.testing.assert_close(adapter(large[5:6], learn=False), judged[5:6], atol=1e-3, rtol=0)
+
+
+def test_a_stream_without_drift_takes_one_pass_and_no_projection(tiny_model, large):
+    store_statistics(tiny_model, [large])
+    adapter, seen = Adapter(tiny_model.net, size=SIDE), []
+    with nn.modules.module.register_module_forward_pre_hook(
+        lambda layer, given: seen.append(len(given[0])) if isinstance(layer, nn.Linear) else None
+    ):
+        answers = [adapter(large) for _ in range(4)]
+    assert seen == [64] * 4 and adapter.recipe.projections.projected == 0
+    torch.testing.assert_close(answers[-1], tiny_model(large))
+
+
+def test_a_batch_that_cannot_fit_is_refused_before_it_starts(tiny_model, large, monkeypatch):
+    monkeypatch.setattr(memory, "_granted", 0)
+    monkeypatch.setattr("dtape_cli.limits.free_memory", lambda: 20_000_000)
+    net = nn.Sequential(nn.Conv2d(3, 32, 1), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 3, 1), tiny_model.net)
+    adapter = Adapter(net, "tent", size=SIDE)
+    with pytest.raises(UserError, match=r"A step on 64 images needs .* of memory.*`batch_size`"):
+        adapter(large)
+    assert adapter.steps == 0 and len(adapter(large[:2])) == 2
+
+
+def errors(name, x, labels):
+    """Of the frozen model and of the default, with the parts that this used."""
+    model = load_classifier(name).model
+    adapter = Adapter(model)
+    frozen, adapted = (int((logits.argmax(1).numpy() != labels).sum()) for logits in (model(x), adapter(x)))
+    return frozen, adapted, adapter.parts
+
+
+def test_a_drifted_camera_that_sees_two_of_a_thousand_classes_keeps_the_stored_statistics(real_photos):
+    torch.manual_seed(0)
+    rows, glance = 20 + torch.arange(32) % 2, v2.RandomResizedCrop(224, (0.5, 1))
+    x = torch.stack([glance(image) for image in to_tensor(real_photos[0])[rows]])
+    ghosted = sum(x.roll((step, 2 * step), (2, 3)) for step in (-3, 0, 3)) / 3
+    frozen, adapted, parts = errors("timm:resnet50.tv_in1k", ghosted, real_photos[1][rows])
+    assert adapted <= frozen and "batch statistics" not in parts
+
+
+def test_a_transformer_gets_its_views_and_centring_under_drift(real_photos):
+    blurred = to_tensor(corrupt(real_photos[0], "gaussian_blur", 5))
+    frozen, adapted, parts = errors("timm:vit_small_patch16_224.augreg_in21k_ft_in1k", blurred, real_photos[1])
+    assert adapted <= frozen - 4 and {"matching", "centring"} <= parts.keys()
