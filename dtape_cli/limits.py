@@ -9,6 +9,7 @@ import psutil
 
 from dtape_cli.errors import UserError
 
+LARGEST_SIZE = 4096  # pixels a side, as the classifier gets them
 MOST_PIXELS = 250_000_000  # in one image file; the largest phone cameras give 200 million
 
 

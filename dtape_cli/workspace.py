@@ -9,9 +9,9 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from dtape_cli.assets import EMBEDDED
-from dtape_cli.datasets.names import LARGEST_SIZE
 from dtape_cli.errors import UserError, first_line
 from dtape_cli.files import write_atomically
+from dtape_cli.limits import LARGEST_SIZE
 from dtape_cli.progress import log
 from dtape_cli.text import printable
 from dtape_cli.user_code import is_file_spec

@@ -119,6 +119,7 @@ def test_gradual_projects_each_distinct_segment_once(dtape):
 
 def test_a_long_job_is_announced_with_the_faster_choice(dtape, monkeypatch):
     monkeypatch.setattr(Projector, "project", lambda *_: iter(()))
+    monkeypatch.setattr("dtape_cli.cache.planning.LONG_JOB_SECONDS", 1)  # the UNet is tiny
     notes = dtape("project", "--sampler", "paper").stderr
     assert "hours" in notes and "--sampler fast" in notes
 

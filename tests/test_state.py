@@ -192,7 +192,8 @@ def test_a_stopped_run_applies_its_images_once(dtape, job, tmp_path, monkeypatch
     for day, expected in ((tuesday, whole[60:120]), (tuesday, whole[60:120]), (wednesday, whole[120:])):
         dtape(*job, *day)
         assert results(tmp_path / "p.csv") == expected
-    assert len(list((dtape.workdir / "checkpoints").iterdir())) == 1
+    receipts = list((dtape.workdir / "checkpoints").iterdir())
+    assert len(receipts) == (2 if moment == "after it" else 1)  # that stop came before Monday's was removed
 
 
 def test_a_state_is_refused_for_anything_else_and_left_as_it_is(dtape, job, models, tmp_path):

@@ -13,9 +13,9 @@ from msgspec import Meta, convert
 from torch import Tensor, nn
 
 from dtape_cli.classifiers.unpickling import load_checkpoint
-from dtape_cli.datasets.names import LARGEST_SIZE
 from dtape_cli.downloading import refuse_error_page
 from dtape_cli.errors import UserError, first_line, require_known_version
+from dtape_cli.limits import LARGEST_SIZE
 
 FORMAT_VERSION = 1
 METADATA_KEY = "dtape"

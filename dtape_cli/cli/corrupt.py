@@ -8,8 +8,8 @@ from typer import Argument, Option
 
 from dtape_cli.cli.options import BitDepth, Force, Json, Limit, Seed, Workdir
 from dtape_cli.cli.output import show
-from dtape_cli.datasets.names import LARGEST_SIZE
 from dtape_cli.errors import UserError
+from dtape_cli.limits import LARGEST_SIZE
 
 
 def corrupt(

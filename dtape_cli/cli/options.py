@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from dtape_cli.datasets.names import LARGEST_SIZE
+from dtape_cli.limits import LARGEST_SIZE
 from dtape_cli.method_names import METHODS
 
 GROUPS = {  # of the help. Other options come first, as the command's own

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from dtape_cli.cli.options import BitDepth, Device, Force, Json, Workdir
 from dtape_cli.cli.output import show
-from dtape_cli.datasets.names import LARGEST_SIZE
+from dtape_cli.limits import LARGEST_SIZE
 
 
 def train(

@@ -9,6 +9,5 @@ ALL_CORRUPTIONS = CORRUPTIONS + VALIDATION_CORRUPTIONS
 SEVERITIES = (1, 2, 3, 4, 5)
 CIFAR_SIZE = 32
 IMAGENET_C_SIZE = 224
-LARGEST_SIZE = 4096
 LARGEST_SMALL = 64  # pixels a side; larger images take after ImageNet-C
 CIFAR10_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")

@@ -144,5 +144,7 @@ def beats_frozen(clear: float, logits: Tensor, frozen: Reading, finding: Finding
     is_plain = frozen.unexplained > FAR or frozen.distance > 2 * FAR
     weight = 3 if logits.shape[1] <= MANY_CLASSES else 1.5  # among many classes, clean images often change too
     needed = _chance(logits) + (0.55 if is_plain else max(0.55, 1.3 - weight * changed))
+    if finding is Finding.MIXED and frozen.is_extreme:  # drift is certain, though it may change few predictions
+        needed = min(needed, CLEARER)
     is_better = clear * diversity(logits) > needed * clearance(frozen.logits) * diversity(frozen.logits)
     return is_better or has_collapsed(frozen, logits)
