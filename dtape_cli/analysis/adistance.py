@@ -105,9 +105,8 @@ class Measurement:
         if self.clean_source.corruptions:
             raise UserError(f"{self.clean_source.name} is a corrupted benchmark. Give `clean` plain, clean images.")
         rows = self.dataset.rows
-        self.dataset = self.dataset.with_rows(rows)
-        self.dataset.passes_over_unreadable = False  # each picture needs its twin
         self.dataset = self.dataset.with_rows(rows[_spread(min(len(rows), MOST_IMAGES), len(rows))])
+        self.dataset.passes_over_unreadable = False  # each picture needs its twin
         self.clean = replace(self.dataset, source=self.clean_source, limit=len(self.dataset), shuffle=None)
         if self.clean_source.count == self.dataset.source.count:
             self.clean = self.clean.with_rows(self.dataset.rows)

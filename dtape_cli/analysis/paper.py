@@ -26,14 +26,14 @@ SUDDEN = {  # Table 1
     "cotta": _by_corruption("24.30 21.43 25.91 11.72 27.90 12.33 10.66 14.84 13.82 12.36 7.54 10.76 18.23 13.61 17.68"),
     "dtape": _by_corruption("19.29 17.19 22.58 11.54 22.73 11.94 10.05 14.13 12.98 12.15 8.17 10.58 16.87 12.70 14.54"),
 }
-GRADUAL = {
+GRADUAL = {  # Table 2
     "source": 43.52,
     "dda": 33.02,
     "tent": 24.56,
     "adacontrast": 15.78,
     "cotta": 13.99,
     "dtape": 13.09,
-}  # Table 2
+}
 ABLATIONS = {  # Table 3
     "dtape(conditional=False, averaging=False)": 23.68,
     "dtape(conditional=False)": 16.02,

@@ -123,8 +123,12 @@ def _title(record: Record) -> str:
     if stream["setting"] == "gradual":
         details = ["scored at severity 5"]
     details.append(f"batch {stream['batch_size']}")
-    details += [f"{stream['rounds']} rounds"] * (stream["rounds"] > 1)
-    details += ["shuffled corruptions"] * (stream["order"] == "shuffled") + ["shuffled images"] * stream["shuffled"]
+    if stream["rounds"] > 1:
+        details.append(f"{stream['rounds']} rounds")
+    if stream["order"] == "shuffled":
+        details.append("shuffled corruptions")
+    if stream["shuffled"]:
+        details.append("shuffled images")
     return ", ".join([f"Error in %: {stream['setting']}", *details])
 
 
@@ -132,8 +136,11 @@ def _sampler(record: Record) -> str:
     if not (made := record["projection"]):
         return "none"
     details = [made["precision"]] if made["denoiser"] else []
-    details += [] if made["diffusion"] in (None, DDPM) else [PureWindowsPath(made["diffusion"]).name]
-    return ", ".join([made["label"], *details, *[f"seed {made['seed']}"] * (made["seed"] != 0)])
+    if made["diffusion"] not in (None, DDPM):
+        details.append(PureWindowsPath(made["diffusion"]).name)
+    if made["seed"]:
+        details.append(f"seed {made['seed']}")
+    return ", ".join([made["label"], *details])
 
 
 def _cell(values: list[float | None]) -> Cell:

@@ -83,11 +83,8 @@ def _opened(path: Path) -> Iterator[Any]:
         with path.open("rb") as raw, h5py.File(raw, "r") as file:
             yield file
     except (OSError, KeyError, ValueError, TypeError, RuntimeError, IndexError, OverflowError) as error:
-        if isinstance(error, OSError) and error.errno not in (
-            None,
-            0,
-            errno.EINVAL,
-        ):  # the system's refusal says nothing about the content
+        # The system's refusal says nothing about the content.
+        if isinstance(error, OSError) and error.errno not in (None, 0, errno.EINVAL):
             raise OSError(error.errno, "Cannot read this shard", str(path)) from error
         raise DamagedShardError(path, first_line(error)) from error
 

@@ -178,7 +178,10 @@ class MethodOptions:
     ] = None
     lr: Annotated[
         float | None,
-        Option(metavar="RATE", help="Learning rate; for dtape-plus, in median weights. Default: the method's for this model."),
+        Option(
+            metavar="RATE",
+            help="Learning rate; for dtape-plus, in median weights. Default: by method and model.",
+        ),
     ] = None
     conditional: Annotated[
         bool | None, Option("--conditional/--no-conditional", help="dtape: keep the original where it is surer.")

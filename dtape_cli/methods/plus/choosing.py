@@ -12,7 +12,7 @@ from dtape_cli.classifiers.statistics import FEW_IMAGES, batch_norms, source_sha
 from dtape_cli.methods.losses import cross_entropy, entropy
 from dtape_cli.methods.plus import judging
 from dtape_cli.methods.plus.drift import Reading, read
-from dtape_cli.methods.plus.ensemble import Ensemble, Looks
+from dtape_cli.methods.plus.ensemble import Looks, ViewEnsemble
 from dtape_cli.methods.plus.evidence import clearance, margins
 from dtape_cli.methods.plus.judging import Finding
 from dtape_cli.methods.plus.norm import STORED, AdaptiveNorm, Mixture
@@ -41,7 +41,7 @@ def _median_weight(model: Classifier) -> float:
     return float(weights[weights > 0].median()) if weights.any() else 0.0
 
 
-class ChoosingEnsemble(Ensemble):
+class ChoosingEnsemble(ViewEnsemble):
     def __init__(self, model: Classifier, views: Views, mirror: bool, settings: Settings) -> None:
         lr = settings.lr * _median_weight(model) if settings.lr and model.has_gradients else 0.0
         super().__init__(model, views, lr > 0, mirror)

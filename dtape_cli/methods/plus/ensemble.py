@@ -16,7 +16,7 @@ from dtape_cli.methods.plus.views import Views
 Looks = dict[int, Tensor]  # logits, by the number of their view
 
 
-class Ensemble(Method):
+class ViewEnsemble(Method):
     """`model` is the teacher. It takes the first look at each view, and the student a second, at its mirror image."""
 
     def __init__(self, model: Classifier, views: Views, learns: bool, mirror: bool) -> None:

@@ -62,7 +62,8 @@ class Views(nn.Module):
         self.most = self.first_projection + projections
         self.register_buffer("typical_bands", reference.bands_at(model.size), persistent=False)
         of_image, of_equalised, of_projection = LARGE_FORMS if self.is_large else SMALL_FORMS
-        forms = [of_image, *[of_equalised] * equalised, *[of_projection] * projections]
+        forms = [of_image, of_equalised] if equalised else [of_image]
+        forms += [of_projection] * projections
         self.sides = [round(model.size * form.scale) if model.takes_smaller_images else model.size for form in forms]
         self.matchers = nn.ModuleDict()
         for number, (form, side) in enumerate(zip(forms, self.sides, strict=True)):
