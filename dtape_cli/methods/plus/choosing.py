@@ -91,17 +91,17 @@ class ChoosingEnsemble(ViewEnsemble):
         if not self.has_statistics:
             return Finding.VARIED if judging.is_varied(frozen.logits) else Finding.UNCLEAR, STORED, frozen.logits
         own = Mixture(source_share(len(x)) if len(x) < FEW_IMAGES // 2 else 0.0)
-        batch = self.base_norm(self.frozen, x, own)
-        number = self.views.most_restored(projections)
-        restored = read(self.frozen, self.views.unshrunk(number, x, projections)) if number else frozen
-        finding = Finding.MIXED
-        if self.is_guarded:
+        batch = self.base_norm(self.unlearned_model, x, own)
+        finding, restored = Finding.MIXED, frozen
+        if self.is_guarded and not judging.is_plainly_mixed(frozen):
+            if number := self.views.most_restored(projections):
+                restored = read(self.unlearned_model, self.views.unshrunk(number, x, projections))
             finding = judging.diagnose(frozen, restored, batch, self.settings.lopsided)
         if finding is Finding.MIXED:
             self.statistics = "batch"
         elif finding is Finding.UNCLEAR:
             balanced = Mixture.balanced(judging.witness(frozen, restored).logits)
-            logits = self.balanced_norm(self.frozen, x, balanced)
+            logits = self.balanced_norm(self.unlearned_model, x, balanced)
             self.statistics = judging.best_statistics(frozen, batch, logits)
             if self.statistics == "balanced":
                 return finding, balanced, logits

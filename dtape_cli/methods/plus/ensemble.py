@@ -37,6 +37,11 @@ class ViewEnsemble(Method):
         self.weights: dict[int, float] = {}  # of the views in use; with none, the source weights see the originals
         self.bias: Tensor | None = None  # what drift adds to the logits of every image
 
+    @property
+    def unlearned_model(self) -> Classifier:
+        """The source weights; in the faster precision, where a teacher that never learns has them."""
+        return self.frozen if self.student else self.model
+
     def _frozen_look(self, x: Tensor) -> Tensor:
         """One pass serves the prediction, the health check and the verdict."""
         if self.frozen_logits is None:
@@ -78,7 +83,7 @@ class ViewEnsemble(Method):
         """By the latest judgement, and with the statistics that it fitted. So the mix of classes cannot matter."""
         if not self.weights:
             norm = self._norm_of_originals()
-            return norm.forward(self.frozen, x) if norm else self._frozen_look(x)
+            return norm.forward(self.unlearned_model, x) if norm else self._frozen_look(x)
         views = {number: self.views(number, x, projections, self.is_matching, fit=False) for number in self.weights}
         first = {number: self._first_look(number, view) for number, view in views.items()}
         return self._centred(self._combined(first, self._second_looks(views)))

@@ -43,6 +43,11 @@ def is_varied(logits: Tensor) -> bool:
     return diversity(logits) > math.log(MANY_CLASSES)
 
 
+def is_plainly_mixed(frozen: Reading) -> bool:
+    """No view could change that finding."""
+    return frozen.has_drifted and is_varied(frozen.logits)
+
+
 def _chance(logits: Tensor) -> float:
     """How far a ratio of clearances strays on so few images."""
     return 1.5 / math.sqrt(len(logits))

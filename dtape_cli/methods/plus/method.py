@@ -11,11 +11,13 @@ from dtape_cli.diffusion.reference import Reference
 from dtape_cli.diffusion.settings import PLUS_VIEWS, Sampler, plus_views
 from dtape_cli.methods.plus.appearance import appearance, has_changed
 from dtape_cli.methods.plus.choosing import ChoosingEnsemble, Settings
+from dtape_cli.methods.plus.norm import AdaptiveNorm
 from dtape_cli.methods.plus.views import Views, is_large
 from dtape_cli.methods.ranges import Amount, Count, PositiveAmount, Share
 
 WINDOW = 32  # images that are judged together, where batches are smaller
 FIRST_REST, REST_GROWTH = 256, 4
+EARLIER_SHARE = 0.5  # of the statistics that serve a rest
 FOR_LARGE_IMAGES = {"lr": 0.0, "selectivity": 2.0, "centring": 0.75, "rest": 1024, "mirror": False, "shift": False}
 
 
@@ -110,11 +112,17 @@ class DtapePlus(ChoosingEnsemble):
         self.rested += unseen
         if is_steady and self.rested <= self.rest:
             return None
-        before = (self.statistics, bool(self.weights))
+        norms = [module for module in self.modules() if isinstance(module, AdaptiveNorm)]
+        earlier = [norm.moments.clone() for norm in norms]
+        statistics, had_views, was_matching = self.statistics, bool(self.weights), self.is_matching
         logits = self._judge(x, projections, unseen)
-        is_settled = is_steady and len(x) >= WINDOW and before == (self.statistics, bool(self.weights))
+
+        is_settled = is_steady and len(x) >= WINDOW and (statistics, had_views) == (self.statistics, bool(self.weights))
         longer = min(max(FIRST_REST, REST_GROWTH * self.rest), self.longest_rest)
         self.judged, self.rest, self.rested = now, longer if is_settled else 0, 0
+        if is_settled and was_matching == self.is_matching:  # one window's chance mix of classes must not last
+            for norm, moments in zip(norms, earlier, strict=True):
+                norm.pool_with(moments, EARLIER_SHARE)
         return logits
 
 

@@ -89,6 +89,10 @@ class AdaptiveNorm(nn.Module):
             logits: Tensor = model(x)
         return logits
 
+    def pool_with(self, earlier: Tensor, share: float) -> None:
+        """`earlier` are the moments that it had before this fit."""
+        self.moments.copy_(torch.stack(blend(Moments(*self.moments), Moments(*earlier), share)))
+
     def store_in(self, model: Classifier) -> None:
         for layer, place in self._places(model).items():
             layer.running_mean, layer.running_var = self.moments[:, place].clone()
