@@ -17,6 +17,8 @@ from dtape_cli.devices import to_tensor
 if "PYTEST_XDIST_WORKER" in os.environ:  # one core a worker
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+# Some mirrors ask for a timeout of years, which overflows in the Hub's HTTP client as it connects.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with Ctrl-C ignored
 
 MODELS = """

@@ -4,13 +4,11 @@ import copy
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import CellType, FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
 from dtape_cli.errors import explained
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 def _held_by(model: nn.Module) -> Iterator[Any]:
@@ -46,7 +44,7 @@ def _deep(value: Any, memo: dict[int, Any]) -> Any:
         return value
 
 
-def copy_model(model: Module, shared: Iterable[Tensor] = ()) -> Module:
+def copy_model[Module: nn.Module](model: Module, shared: Iterable[Tensor] = ()) -> Module:
     """Functions that captured the model's layers capture the copy's. `shared` tensors are not copied."""
     memo: dict[int, Any] = {id(tensor): tensor for tensor in shared}
     for value in _held_by(model):
@@ -65,5 +63,5 @@ def copy_model(model: Module, shared: Iterable[Tensor] = ()) -> Module:
     return copied
 
 
-def frozen_copy(model: Module) -> Module:
+def frozen_copy[Module: nn.Module](model: Module) -> Module:
     return copy_model(model).requires_grad_(False)

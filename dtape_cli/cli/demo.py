@@ -39,7 +39,7 @@ def _picture(frozen: "Run", best: "Run") -> bytes:
 
     def answers(run: "Run") -> list[tuple[str, bool]]:
         assert run.labels is not None
-        pairs = zip(run.outcome.predictions[segments, positions].tolist(), run.labels[positions], strict=True)
+        pairs = zip(run.outcome.predictions.numpy()[segments, positions].tolist(), run.labels[positions], strict=True)
         return [(run.classes.name(predicted), predicted == label) for predicted, label in pairs]
 
     headings = [short_name(str(shifts[number].corruption)) for number in segments.tolist()]

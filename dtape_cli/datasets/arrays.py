@@ -169,7 +169,10 @@ def _unpacked(archive: zipfile.ZipFile, member: str, path: Path) -> Callable[[],
     if not copy.tell():  # an empty file cannot be mapped
         return partial(np.empty, shape, dtype)
     copy.flush()
-    mapping = partial(np.memmap, copy, dtype, "r", shape=shape, order="F" if is_fortran else "C")
+
+    def mapping() -> NDArray[Any]:
+        return np.memmap(copy, dtype, "r", shape=shape, order="F" if is_fortran else "C")
+
     weakref.finalize(mapping, copy.close)
     return mapping
 

@@ -84,7 +84,7 @@ def _match_folders(source: Source, outputs: int, names: ClassNames | None, is_gi
     """`class_folders` are the paths of the folders that hold pictures. The class is their first part, or their last."""
     assert source.class_folders is not None and source.labels is not None
     used, rows = np.unique(source.labels, return_inverse=True)
-    paths = [source.class_folders[index] for index in used]
+    paths = [source.class_folders[index] for index in used.tolist()]
     tops, leaves = ([path.split("/")[end] for path in paths] for end in (0, -1))
     if names is None and outputs == IMAGENET_CLASSES and any(all(map(WORDNET_ID.fullmatch, p)) for p in (tops, leaves)):
         names = imagenet_names()

@@ -3,14 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
-
-Part = TypeVar("Part")
-Loaded = TypeVar("Loaded")
 
 
 @contextmanager
-def prefetched(read: Callable[[Part], Loaded], parts: Iterable[Part]) -> Iterator[Iterator[tuple[Part, Loaded]]]:
+def prefetched[Part, Loaded](
+    read: Callable[[Part], Loaded], parts: Iterable[Part]
+) -> Iterator[Iterator[tuple[Part, Loaded]]]:
     """Gives each part with what was read for it. The reading thread has ended when the block has."""
 
     def one_ahead() -> Iterator[tuple[Part, Loaded]]:

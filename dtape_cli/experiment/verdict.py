@@ -59,7 +59,7 @@ class Comparison:
             sample = stratum & self.is_labelled
             if stratum.any() and not sample.any():
                 return None
-            wrong += (predictions != self.labels)[sample].sum() * stratum.sum() / max(1, sample.sum())
+            wrong += (predictions != self.labels)[sample].sum() * stratum.sum() / max(1, int(sample.sum()))
         return float(100 * wrong / self.is_read.sum())
 
     def change(self) -> tuple[float, float, float] | None:

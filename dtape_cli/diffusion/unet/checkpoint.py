@@ -120,8 +120,10 @@ def obtain_checkpoint(name: str) -> DiffusionCheckpoint:
     for weights in WEIGHT_FILES:
         try:
             files = weights.replace(".safetensors.index.json", "*.safetensors*")
-            wanted = ["*config.json", files, f"unet/{files}"]
-            folder = snapshot_download(hub_id["repo_id"], revision=hub_id["revision"], allow_patterns=wanted)
+            wanted = ["*config.json", files, f"unet/{files}"]  # one is large, so one connection will do
+            folder = snapshot_download(
+                hub_id["repo_id"], revision=hub_id["revision"], allow_patterns=wanted, max_workers=1
+            )
         except Exception as error:  # the Hub's client lets its HTTP library's errors through
             raise UserError(f"Cannot download the diffusion model {name} ({first_line(error)}). {mend}") from error
         if found := _in_folder(Path(folder)):
