@@ -35,7 +35,7 @@ def three(): return tiny(3)
 def hundred(): return tiny(100)
 def grouped(): return tiny(norm=lambda width: nn.GroupNorm(2, width))
 def probabilities(): return nn.Sequential(tiny(), nn.Softmax(1))
-def scripted(): return torch.jit.trace(tiny().eval(), torch.rand(2, 3, 32, 32))
+def scripted(): return nn.Sequential(tiny(), torch.jit.ScriptModule())
 def parallel(): return nn.DataParallel(tiny())
 def nothing(): return None
 

@@ -7,7 +7,7 @@ from diffusers import UNet2DModel
 from helpers import NOISE, flip_bit, projected
 
 from dtape_cli.datasets.corruptions import corrupt
-from dtape_cli.devices import has_fast_int8
+from dtape_cli.devices import has_fast_bf16, has_fast_int8
 from dtape_cli.diffusion.projector import Projector
 from dtape_cli.diffusion.samplers import FUNCTIONS
 from dtape_cli.diffusion.settings import Fast, Paper, Restore
@@ -72,6 +72,7 @@ def test_fp16_is_for_the_unet_alone(tiny_diffusion, images):
     assert model(images[:1], model.sigmas[999]).dtype == torch.float32
 
 
+@pytest.mark.skipif(not has_fast_bf16(CPU), reason="emulated bf16 takes a minute")
 def test_a_precision_is_tried_with_each_sampler(real_ddpm):
     engine = UNetBackend(real_ddpm, CPU, "bf16")
     assert engine.precision_for(Restore()) == "bf16"

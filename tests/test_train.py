@@ -70,7 +70,7 @@ def test_its_domain_is_what_images_are_pulled_toward(trained, tiny_model):
     x = as_tensor(stripes(20, seed=1))
     own, default = (Adapter(tiny_model.net, size=20, diffusion=name).method.views for name in (trained.folder, None))
     torch.testing.assert_close(own.typical_bands, band_levels(stretch(x)).mean(0), atol=0.3, rtol=0)
-    assert psnr(own.unshrunk(x, [])[1], stretch(x)) > psnr(default.unshrunk(x, [])[1], stretch(x)) + 10
+    assert psnr(own.unshrunk(1, x, []), stretch(x)) > psnr(default.unshrunk(1, x, []), stretch(x)) + 10
 
 
 def test_every_sampler_works_within_its_noise_range(trained):

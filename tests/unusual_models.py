@@ -63,6 +63,16 @@ def closure():
     return net
 
 
+def closures_within():
+    """In a hook, a list, a tuple and a default."""
+    net = Plain()
+    steps = [lambda x: net.body(x).flatten(1)]
+    net.listed, net.paired = steps, (lambda x, head=lambda features: net.head(features): head(x),)
+    net.forward = lambda x: net.listed[0](x)
+    net.register_forward_hook(lambda _, __, features: net.paired[0](features))
+    return net
+
+
 SAME_FUNCTION = (
     "InPlace",
     "Checkpointed",
@@ -72,6 +82,7 @@ SAME_FUNCTION = (
     "AsDictionary",
     "OwnTrain",
     "closure",
+    "closures_within",
 )
 
 

@@ -31,16 +31,16 @@ from dtape_cli.progress import Progress, log
 
 Vectors = NDArray[np.float32]
 
-INVERSE_REGULARISATION = {"features": 1.0, "pixels": 0.01}
+REGULARISATION = {"features": 1.0, "pixels": 100.0}
 FEWEST_IMAGES, MOST_IMAGES = 4, 10_000  # a side; more would only take memory
 MOST_PIXELS_A_SIDE = 32
 BATCH = 100
 
 
-def a_distance(one: Vectors, other: Vectors, inverse_regularisation: float = 1.0, seed: int = 0) -> float:
+def a_distance(one: Vectors, other: Vectors, regularisation: float = 1.0, seed: int = 0) -> float:
     """max(0, 2(1 - 2ε)), where ε is a linear classifier's held-out error. A row and its twin stay on one side."""
     train, test = np.array_split(np.random.default_rng(seed).permutation(len(one)), 2)
-    judge = make_pipeline(StandardScaler(copy=False), LogisticRegression(C=inverse_regularisation, max_iter=300))
+    judge = make_pipeline(StandardScaler(copy=False), LogisticRegression(alpha=regularisation, max_iter=300))
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         judge.fit(np.concatenate([one[train], other[train]]), np.repeat([0, 1], len(train)))
     error = 1 - float(judge.score(np.concatenate([one[test], other[test]]), np.repeat([0, 1], len(test))))
@@ -162,7 +162,7 @@ class Measurement:
                 sides["corrupted"][positions] = embed(pixels)
                 sides["projected"][positions] = embed(self.projections.of(self.sampler, pixels))
                 progress.advance(len(pixels))
-            strength = INVERSE_REGULARISATION[self._space]
+            strength = REGULARISATION[self._space]
             yield shift._asdict() | {
                 side: a_distance(clean, found, strength, self.seed) for side, found in sides.items()
             }

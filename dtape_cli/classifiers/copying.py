@@ -37,9 +37,22 @@ def _copy_closures(values: Iterable[Any], memo: dict[int, Any]) -> Iterator[Func
             yield from _copy_closures(_captured_by(value), memo)
 
 
+def _with_twins(value: Any, memo: dict[int, Any]) -> Any:
+    """`deepcopy` hands a function back without looking in the memo. Containers are mended in place."""
+    if isinstance(value, FunctionType):
+        return memo.get(id(value), value)
+    if type(value) is tuple:
+        return tuple(_with_twins(item, memo) for item in value)
+    if isinstance(value, dict | list):
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if isinstance(item, FunctionType):
+                value[key] = _with_twins(item, memo)
+    return value
+
+
 def _deep(value: Any, memo: dict[int, Any]) -> Any:
     try:
-        return copy.deepcopy(value, memo)
+        return _with_twins(copy.deepcopy(value, memo), memo)
     except TypeError:  # a captured Python module, lock or file is shared
         return value
 
@@ -53,6 +66,8 @@ def copy_model[Module: nn.Module](model: Module, shared: Iterable[Tensor] = ()) 
     functions = list(_copy_closures(_held_by(model), memo))
     with explained("The classifier cannot be copied", "Keep open files, locks and the like out of the module."):
         copied = copy.deepcopy(model, memo)
+    for layer in copied.modules():
+        vars(layer).update({name: _with_twins(value, memo) for name, value in vars(layer).items()})
     for function in functions:
         twin = memo[id(function)]
         twin.__defaults__ = _deep(function.__defaults__, memo)
