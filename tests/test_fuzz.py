@@ -17,7 +17,7 @@ import pytest
 import safetensors.torch
 import torch
 from helpers import ROOT, projected, save_pictures
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from mirror import write_tar
 
@@ -122,6 +122,12 @@ def test_class_files(holding, name, data):
         assert names.shown and names.shown.keys() <= {0, 1, 2} and names.outputs_called("dog") <= {0, 1, 2}
 
 
+def test_a_class_table_of_empty_rows(tmp_path):
+    (tmp_path / "classes.csv").write_text(",\n,\n")
+    with pytest.raises(UserError, match="has 0 names"):
+        read_class_names(tmp_path / "classes.csv", 3)
+
+
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory, sample):
     return open_source(save_pictures(tmp_path_factory.mktemp("photos"), sample[0][:3], ["a.png", "b.png", "c.png"]))
@@ -138,8 +144,12 @@ def test_label_files(holding, photos, content, names):
         assert len(labels) == 3 and 0 <= labels.max() < 2
 
 
+MANIFEST = (FIXTURES / "v1/corrupted/manifest.json").read_bytes()
+
+
 @fuzzed
-@given(spoilt_json((FIXTURES / "v1/corrupted/manifest.json").read_bytes()))
+@given(spoilt_json(MANIFEST))
+@example(json.dumps(json.loads(MANIFEST) | {"class_folders": []}).encode())
 def test_manifests(holding, content):
     with holding("manifest.json", content, FIXTURES / "v1/corrupted") as path:
         source = open_source(path.parent)

@@ -32,8 +32,10 @@ class BenchmarkSource(Source):
             self.corruptions, self.severities, self.count = manifest.corruptions, manifest.severities, manifest.count
             self.class_folders, self.clean = manifest.class_folders, folder / CLEAN
             self.labels = self._read_labels() if (folder / LABELS).exists() else None
-            classes = 0 if self.labels is None or self.class_folders else self.labels.max() + 1
-            self.is_like_cifar = classes in OFFICIAL_CLASS_COUNTS.values()
+            classes = 0 if self.labels is None else self.labels.max() + 1
+            if self.class_folders is not None and len(self.class_folders) < classes:
+                raise UserError(f"The manifest of {folder} names fewer classes than its labels have. Write it again.")
+            self.is_like_cifar = not self.class_folders and classes in OFFICIAL_CLASS_COUNTS.values()
             return
 
         self.corruptions, self.severities = ALL_CORRUPTIONS, SEVERITIES

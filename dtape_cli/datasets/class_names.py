@@ -129,6 +129,8 @@ def _from_lines(lines: list[str]) -> Entries:
 
 def _from_table(lines: Iterable[str], outputs: int) -> Entries:
     lines = [line for line in lines if line.strip(",;\t")]
+    if not lines:
+        return []
     rows = list(csv.reader(lines, delimiter=max(",;\t", key=lines[0].count)))
     header = [_folded(cell).replace(" ", "_") for cell in rows[0]]
     if len(rows) == outputs + 1 and set(header) & set(NAME_KEYS):
@@ -142,7 +144,7 @@ def _entries(text: str, suffix: str, outputs: int) -> Entries:
     if text.startswith(("{", "[")):  # printed from Python
         return _from_document(ast.literal_eval(text))
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    return _from_table(lines, outputs) if suffix in (".csv", ".tsv") and lines else _from_lines(lines)
+    return _from_table(lines, outputs) if suffix in (".csv", ".tsv") else _from_lines(lines)
 
 
 def read_class_names(path: Path, outputs: int) -> ClassNames:
