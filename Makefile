@@ -26,10 +26,8 @@ $(VENV)/installed-for-tests: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev,hf]'
 	touch $@ $(VENV)/installed
 
-# That extra pins older libraries. They go here, in front of those of the main environment, so torch is shared.
-PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
-$(ZOO)/installed: $(VENV)/installed-for-tests
-	$(BIN)/python -m venv $(ZOO)
-	$(BIN)/python $(PACKAGES) > "$$($(ZOO)/bin/python $(PACKAGES))/main.pth"
-	$(ZOO)/bin/python -m pip install --quiet --editable '.[robustbench]'
+# That extra holds torch and other libraries back, so its tests have an environment of their own.
+$(ZOO)/installed: pyproject.toml
+	$(PYTHON) -m venv $(ZOO)
+	$(ZOO)/bin/python -m pip install --quiet --editable '.[robustbench]' pytest
 	touch $@

@@ -29,7 +29,7 @@ from dtape_cli.devices import to_tensor
 from dtape_cli.diffusion.projector import Projector
 from dtape_cli.diffusion.settings import PHOTO, Restore
 
-DRIFT, BATCH, LARGE_PHOTOS = "shot_noise", 64, 48
+DRIFT, BATCH, LARGE_PHOTOS = "motion_blur", 64, 48
 METHODS = ("tent", "eata", "sar", "roid", "cotta")
 
 
