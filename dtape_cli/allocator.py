@@ -3,6 +3,8 @@
 import ctypes
 import platform
 
+WORTH_TRIMMING_FROM = 5_000_000  # values in a batch: over 32 images of 224 pixels
+
 
 def keep_freed_memory() -> None:
     """Stop glibc from returning each large tensor to the kernel, only to fault it in again a layer later.
@@ -14,3 +16,9 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**30)
         libc.mallopt(mmap_threshold, 2**28)
+
+
+def release_gaps(values: int) -> None:
+    """Before a pass over so many. The gaps that earlier ones left rarely fit its tensors, and add up to gigabytes."""
+    if values >= WORTH_TRIMMING_FROM and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

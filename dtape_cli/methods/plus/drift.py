@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from dtape_cli.allocator import release_gaps
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.statistics import (
     Moments,
@@ -78,6 +79,7 @@ def read(frozen: Classifier, x: Tensor) -> Reading:
         distances.append(divergence(now, stored, layer.eps).mean())
         energies.append(standardised(now)[1].quantile(0.9))
 
+    release_gaps(x.numel())
     with overriding(frozen, measure):
         logits = frozen(x)
     if not first or len(first[0]) != len(x) or not logits.isfinite().all():

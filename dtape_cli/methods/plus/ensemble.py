@@ -1,11 +1,13 @@
 """Predicting with the parts that are in use."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from dtape_cli.allocator import release_gaps
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.copying import frozen_copy
 from dtape_cli.methods.base import Method
@@ -22,7 +24,7 @@ class ViewEnsemble(Method):
     def __init__(self, model: Classifier, views: Views, learns: bool, mirror: bool) -> None:
         super().__init__(model)
         device = model.mean.device
-        self.frozen = frozen_copy(model)
+        self.frozen = frozen_copy(model) if learns else copy.copy(model)  # which shares the weights
         self.frozen.use_bf16 = False  # so that staying frozen gives exactly what `source` gives
         self.student = frozen_copy(model) if learns else None
         self.views, self.mirror_check = views.to(device), MirrorCheck(model.classes).to(device)
@@ -81,6 +83,7 @@ class ViewEnsemble(Method):
     @torch.no_grad()
     def _predict(self, x: Tensor, projections: Sequence[Tensor]) -> Tensor:
         """By the latest judgement, and with the statistics that it fitted. So the mix of classes cannot matter."""
+        release_gaps(x.numel())
         if not self.weights:
             norm = self._norm_of_originals()
             return norm.forward(self.unlearned_model, x) if norm else self._frozen_look(x)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from dtape_cli.allocator import release_gaps
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.statistics import (
     Moments,
@@ -85,6 +86,8 @@ class AdaptiveNorm(nn.Module):
             self.moments[:, places[layer]] = torch.stack(moments)
             return moments
 
+        if mixture:
+            release_gaps(x.numel())
         with overriding(model, fit) if mixture else self.in_use(model):
             logits: Tensor = model(x)
         return logits
