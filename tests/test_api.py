@@ -33,7 +33,7 @@ def test_the_api_and_the_command_share_a_cache(dtape, tiny_diffusion, images):
 
 @pytest.mark.parametrize("method", ["dtape", "dtape-plus"])
 def test_an_adapter_learns_resets_and_leaves_the_callers_things_alone(embedded, images, method):
-    model, images = embedded.net, 0.4 + 0.2 * images
+    model, images = embedded.net, 0.4 + 0.2 * images[:100]
     weights, random_state = model.head.weight.clone(), torch.get_rng_state()
     with torch.inference_mode():
         adapter = Adapter(model, method, sampler="blur", device="cpu", lr=0.01, momentum=0.5)

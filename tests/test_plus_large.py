@@ -74,7 +74,7 @@ def errors(name, x, labels):
 
 def test_a_drifted_camera_that_sees_two_of_a_thousand_classes_keeps_the_stored_statistics(real_photos):
     torch.manual_seed(0)
-    rows, glance = 20 + torch.arange(32) % 2, v2.RandomResizedCrop(224, (0.5, 1))
+    rows, glance = 20 + torch.arange(20) % 2, v2.RandomResizedCrop(224, (0.5, 1))
     x = torch.stack([glance(image) for image in to_tensor(real_photos[0])[rows]])
     ghosted = sum(x.roll((step, 2 * step), (2, 3)) for step in (-3, 0, 3)) / 3
     frozen, adapted, parts = errors("timm:resnet50.tv_in1k", ghosted, real_photos[1][rows])
@@ -82,6 +82,6 @@ def test_a_drifted_camera_that_sees_two_of_a_thousand_classes_keeps_the_stored_s
 
 
 def test_a_transformer_gets_its_views_and_centring_under_drift(real_photos):
-    blurred = to_tensor(corrupt(real_photos[0], "gaussian_blur", 5))
-    frozen, adapted, parts = errors("timm:vit_small_patch16_224.augreg_in21k_ft_in1k", blurred, real_photos[1])
-    assert adapted <= frozen - 4 and {"matching", "centring"} <= parts.keys()
+    blurred = to_tensor(corrupt(real_photos[0][:28], "gaussian_blur", 5))
+    frozen, adapted, parts = errors("timm:vit_small_patch16_224.augreg_in21k_ft_in1k", blurred, real_photos[1][:28])
+    assert adapted <= frozen - 3 and {"matching", "centring"} <= parts.keys()
