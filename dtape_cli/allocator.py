@@ -2,6 +2,10 @@
 
 import ctypes
 import platform
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 WORTH_TRIMMING_FROM = 5_000_000  # values in a batch: over 32 images of 224 pixels
 
@@ -18,7 +22,7 @@ def keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 2**28)
 
 
-def release_gaps(values: int) -> None:
-    """Before a pass over so many. The gaps that earlier ones left rarely fit its tensors, and add up to gigabytes."""
-    if values >= WORTH_TRIMMING_FROM and platform.libc_ver()[0] == "glibc":
+def release_gaps(batch: "Tensor") -> None:
+    """Before a pass over it. The gaps that earlier ones left rarely fit its tensors, and add up to gigabytes."""
+    if batch.is_cpu and batch.numel() >= WORTH_TRIMMING_FROM and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

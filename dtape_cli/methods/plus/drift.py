@@ -79,7 +79,7 @@ def read(frozen: Classifier, x: Tensor) -> Reading:
         distances.append(divergence(now, stored, layer.eps).mean())
         energies.append(standardised(now)[1].quantile(0.9))
 
-    release_gaps(x.numel())
+    release_gaps(x)
     with overriding(frozen, measure):
         logits = frozen(x)
     if not first or len(first[0]) != len(x) or not logits.isfinite().all():

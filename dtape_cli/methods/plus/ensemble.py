@@ -83,7 +83,7 @@ class ViewEnsemble(Method):
     @torch.no_grad()
     def _predict(self, x: Tensor, projections: Sequence[Tensor]) -> Tensor:
         """By the latest judgement, and with the statistics that it fitted. So the mix of classes cannot matter."""
-        release_gaps(x.numel())
+        release_gaps(x)
         if not self.weights:
             norm = self._norm_of_originals()
             return norm.forward(self.unlearned_model, x) if norm else self._frozen_look(x)

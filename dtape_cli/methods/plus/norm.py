@@ -87,7 +87,7 @@ class AdaptiveNorm(nn.Module):
             return moments
 
         if mixture:
-            release_gaps(x.numel())
+            release_gaps(x)
         with overriding(model, fit) if mixture else self.in_use(model):
             logits: Tensor = model(x)
         return logits
