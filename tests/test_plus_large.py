@@ -1,5 +1,8 @@
 """dtape-plus on large images: what it computes, when it judges, and what it does for real classifiers."""
 
+from itertools import permutations
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -85,3 +88,11 @@ def test_a_transformer_gets_its_views_and_centring_under_drift(real_photos):
     blurred = to_tensor(corrupt(real_photos[0][:28], "gaussian_blur", 5))
     frozen, adapted, parts = errors("timm:vit_small_patch16_224.augreg_in21k_ft_in1k", blurred, real_photos[1][:28])
     assert adapted <= frozen - 3 and {"matching", "centring"} <= parts.keys()
+
+
+def test_rippled_glass_does_not_pass_for_a_stream_of_few_classes(real_photos):
+    rows, columns = np.indices((224, 224))
+    down, right = ((one + 3 * np.sin(other / 3)).round().astype(int) for one, other in permutations((rows, columns)))
+    rippled = to_tensor(real_photos[0][:32, down.clip(0, 223), right.clip(0, 223)])
+    frozen, adapted, parts = errors("timm:resnet18.a1_in1k", rippled, real_photos[1][:32])
+    assert adapted <= frozen - 5 and "batch statistics" in parts

@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from dtape_cli.classifiers.classifier import Classifier
+from dtape_cli.classifiers.classifier import SMALLER, Classifier
 from dtape_cli.classifiers.statistics import FEW_IMAGES, batch_norms, source_share
 from dtape_cli.methods.losses import cross_entropy, entropy
 from dtape_cli.methods.plus import judging
@@ -16,7 +16,7 @@ from dtape_cli.methods.plus.ensemble import Looks, ViewEnsemble
 from dtape_cli.methods.plus.evidence import clearance, margins
 from dtape_cli.methods.plus.judging import Finding
 from dtape_cli.methods.plus.norm import STORED, AdaptiveNorm, Mixture
-from dtape_cli.methods.plus.views import Views
+from dtape_cli.methods.plus.views import Views, resized
 from dtape_cli.methods.updates import adam, follow
 
 IMAGES_A_STEP = 100  # smaller batches add their gradients up to this
@@ -93,11 +93,14 @@ class ChoosingEnsemble(ViewEnsemble):
         own = Mixture(source_share(len(x)) if len(x) < FEW_IMAGES // 2 else 0.0)
         batch = self.base_norm(self.unlearned_model, x, own)
         finding, restored = Finding.MIXED, frozen
-        if self.is_guarded and not judging.is_plainly_mixed(frozen):
+        needs_evidence = self.is_guarded and not judging.is_plainly_mixed(frozen)
+        if needs_evidence and self._is_textured(frozen, batch, x):
+            finding = Finding.TEXTURED
+        elif needs_evidence:
             if number := self.views.most_restored(projections):
                 restored = read(self.unlearned_model, self.views.unshrunk(number, x, projections))
             finding = judging.diagnose(frozen, restored, batch, self.settings.lopsided)
-        if finding is Finding.MIXED:
+        if finding in (Finding.MIXED, Finding.TEXTURED):
             self.statistics = "batch"
         elif finding is Finding.UNCLEAR:
             balanced = Mixture.balanced(judging.witness(frozen, restored).logits)
@@ -109,6 +112,12 @@ class ChoosingEnsemble(ViewEnsemble):
             return finding, own._replace(near=self.settings.source_share), batch
         return finding, STORED, restored.logits if finding is Finding.RESTORED else frozen.logits
 
+    def _is_textured(self, frozen: Reading, batch: Tensor, x: Tensor) -> bool:
+        if not (self.views.is_large and self.model.takes_smaller_images and judging.may_be_textured(frozen, batch)):
+            return False
+        shrunk = resized(x, round(SMALLER * self.model.size))
+        return judging.rests_on_texture(frozen, self.unlearned_model(shrunk))
+
     def _first_looks(
         self, x: Tensor, projections: Sequence[Tensor], mixture: Mixture, finding: Finding
     ) -> tuple[dict[int, Tensor], Looks]:
@@ -117,7 +126,7 @@ class ChoosingEnsemble(ViewEnsemble):
         self.is_matching = bool(matchable) and (self.statistics == "batch" or finding is Finding.VARIED)
         views = {n: self.views(n, x, projections, self.is_matching, fit=True) for n in self.views.numbers(projections)}
         looks = {number: self._first_look(number, view, mixture) for number, view in views.items()}
-        if self.is_matching and self.is_guarded:
+        if self.is_matching and self.is_guarded and self._doubts_matching(looks[0], looks[matchable[0]]):
             trial = self.views(matchable[0], x, projections, matching=False, fit=False)
             unmatched = self.spare_norm(self.model, self.views.shifted(trial, matchable[0]), mixture)
             self.is_matching = not judging.is_clearer(unmatched, looks[matchable[0]])
@@ -125,6 +134,10 @@ class ChoosingEnsemble(ViewEnsemble):
                 views[number] = self.views(number, x, projections, matching=False, fit=False)
                 looks[number] = self._first_look(number, views[number], mixture)
         return views, looks
+
+    def _doubts_matching(self, originals: Tensor, matched: Tensor) -> bool:
+        """The trial takes a pass. Large images get it only where matching has visibly done harm."""
+        return not self.views.is_large or judging.is_clearer(originals, matched)
 
     def _choose_views(self, looks: Looks, base: Tensor, finding: Finding) -> float:
         """Returns their clearance, whether or not that is enough."""

@@ -24,11 +24,14 @@ MANY_CLASSES = 16  # effective ones, among which batch statistics erase no class
 # Shares of the predictions that adapting changes.
 LEAST_CHANGE = 0.025  # less is not worth any risk
 MORE_THAN_CLEAN, MOST = 0.1, 0.5  # views change few of a clean stream's, and batch statistics far from most
+MORE_THAN_SOUND = 1 / 3  # shrinking the images changes fewer of a classifier that recognises them
+MOSTLY_DISTINCT = 0.85  # effective classes an image; what batch statistics leave of a few classes repeats itself
 
 
 class Finding(Enum):
     NO_DRIFT = auto()  # or none that the mix of classes could not explain
     MIXED = auto()  # drift, on classes as mixed as the source's
+    TEXTURED = auto()  # the same, where a texture has misled the frozen model, however sure it is
     RESTORED = auto()  # drift on few classes, which a view undoes
     LOPSIDED = auto()  # drift on classes too lopsided for batch statistics
     UNCLEAR = auto()  # drift has narrowed the predictions, or the classes are lopsided
@@ -71,6 +74,18 @@ def has_collapsed(frozen: Reading, batch: Tensor) -> bool:
     if batch.shape[1] > MANY_CLASSES:  # a few of many lie far from the stored statistics without any drift
         least = max(NEARLY_FAR, ONE_OF_MANY / math.exp(diversity(frozen.logits)))
     return frozen.is_extreme and frozen.distance > least and not _is_as_diverse(frozen.logits, batch, COLLAPSED)
+
+
+def may_be_textured(frozen: Reading, batch: Tensor) -> bool:
+    """A warp keeps the colours and edges that the first layer sees. A stream of few classes has its own."""
+    is_deep = frozen.unexplained < frozen.distance / 2
+    is_overturned = 1 - agreement(batch, frozen.logits) > MOST
+    return is_deep and is_overturned and diversity(batch) > math.log(max(MANY_CLASSES, MOSTLY_DISTINCT * len(batch)))
+
+
+def rests_on_texture(frozen: Reading, shrunk: Tensor) -> bool:
+    """`shrunk` is the frozen model on smaller images, which have the same objects and another texture."""
+    return 1 - agreement(shrunk, frozen.logits) > MORE_THAN_SOUND
 
 
 def witness(frozen: Reading, restored: Reading) -> Reading:
@@ -144,7 +159,8 @@ def beats_frozen(clear: float, logits: Tensor, frozen: Reading, finding: Finding
     changed = 1 - agreement(logits, frozen.logits)
     if changed <= LEAST_CHANGE:
         return False
-    if is_varied(frozen.logits) and changed > (MORE_THAN_CLEAN if finding is Finding.VARIED else MOST):
+    has_many_classes = is_varied(frozen.logits) or finding is Finding.TEXTURED
+    if has_many_classes and changed > (MORE_THAN_CLEAN if finding is Finding.VARIED else MOST):
         return True
     is_plain = frozen.unexplained > FAR or frozen.distance > 2 * FAR
     weight = 3 if logits.shape[1] <= MANY_CLASSES else 1.5  # among many classes, clean images often change too

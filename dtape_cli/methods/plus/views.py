@@ -30,6 +30,10 @@ def is_large(model: Classifier) -> bool:
     return model.size > LARGEST_THUMBNAIL
 
 
+def resized(x: Tensor, side: int) -> Tensor:
+    return F.interpolate(x, side, mode="bicubic", antialias=True).clamp(0, 1)
+
+
 class Matcher(nn.Module):
     """Moves one view of the stream to the domain's spectrum."""
 
@@ -96,7 +100,7 @@ class Views(nn.Module):
         # A large image has the detail for matching to do all that equalising would, and better.
         view = x if is_matched and self.is_large else self.unshrunk(number, x, projections)
         if view.shape[-1] != self.sides[number]:
-            view = F.interpolate(view, self.sides[number], mode="bicubic", antialias=True).clamp(0, 1)
+            view = resized(view, self.sides[number])
         if is_matched:
             view = cast(Matcher, self.matchers[str(number)])(view, fit)
         return view
