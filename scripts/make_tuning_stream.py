@@ -4,7 +4,7 @@
     python scripts/make_tuning_stream.py PHOTOS.npz FOLDER --first 0 --count 128
 
 They are CIFAR-10's test images 5000 and up, or photographs of 224 pixels: clean, under the four validation corruptions,
-and under five further shifts, or nine for photographs.
+and under five further shifts, or ten for photographs.
 """
 
 import argparse
@@ -22,12 +22,17 @@ from dtape_cli.datasets.pixels import LUMA, Pixels
 def shifted_when_large(clean: Pixels) -> dict[str, Pixels]:
     rng, x, side = np.random.default_rng(2), clean / 255, clean.shape[1]
     rows, columns = np.indices((side, side))
-    waves = (rows + 4 * np.sin(columns / 2.1), columns + 4 * np.sin(rows / 2.6))
-    down, right = (wave.round().astype(int).clip(0, side - 1) for wave in waves)
+
+    def rippled(height: float, across: float, along: float) -> Pixels:
+        waves = (rows + height * np.sin(columns / across), columns + height * np.sin(rows / along))
+        down, right = (wave.round().astype(int).clip(0, side - 1) for wave in waves)
+        return clean[:, down, right]
+
     ghosts = [np.roll(x, (step, 2 * step), (1, 2)) for step in (-3, 0, 3)]
     drops = ndimage.uniform_filter1d(1.0 * (rng.random((*x.shape[:3], 1)) < 0.02), 15, axis=1)
     return {
-        "rippled": clean[:, down, right],
+        "rippled": rippled(4, 2.1, 2.6),
+        "wavy": rippled(5, 4, 5),
         "ghosted": to_uint8(np.mean(ghosts, 0), 1),
         "rain": to_uint8(0.8 * x + 7 * drops, 1),
         "low_light": to_uint8(0.12 * x + rng.normal(0, 0.02, x.shape), 1),

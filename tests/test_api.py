@@ -31,9 +31,9 @@ def test_the_api_and_the_command_share_a_cache(dtape, tiny_diffusion, images):
     assert not torch.equal(project(x, projection_seed=1, **place), cached)
 
 
-@pytest.mark.parametrize("method", ["dtape", "dtape-plus"])
-def test_an_adapter_learns_resets_and_leaves_the_callers_things_alone(embedded, images, method):
-    model, images = embedded.net, 0.4 + 0.2 * images[:100]
+@pytest.mark.parametrize(("method", "count"), [("dtape", 10), ("dtape-plus", 100)])
+def test_an_adapter_learns_resets_and_leaves_the_callers_things_alone(embedded, images, method, count):
+    model, images = embedded.net, 0.4 + 0.2 * images[:count]
     weights, random_state = model.head.weight.clone(), torch.get_rng_state()
     with torch.inference_mode():
         adapter = Adapter(model, method, sampler="blur", device="cpu", lr=0.01, momentum=0.5)

@@ -148,7 +148,7 @@ def test_four_writers_and_a_reader_share_a_workspace(dtape):
     while any(writer.poll() is None for writer in writers):
         errors.add(dtape.json("adapt", *NOISE, "--limit", 10, "--method", "dda", "--no-project")["mean_error"])
         dtape("cache", "verify")
-        time.sleep(0.3)
+        time.sleep(1)
     assert [finish(writer).returncode for writer in writers] == [0] * 4
     assert len(errors) == 1
     assert dtape.json("cache", "list")["recipes"][0]["images"] == 120

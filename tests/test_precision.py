@@ -79,6 +79,14 @@ def test_a_precision_is_tried_with_each_sampler(real_ddpm):
     assert engine.precision_for(Paper()) == "fp32"  # its first gradient is far off
 
 
+def test_a_sampler_that_fails_its_trial_does_not_take_the_others_to_fp32(tiny_diffusion, monkeypatch):
+    monkeypatch.setattr("dtape_cli.diffusion.unet.precision.LEAST_PSNR", 0)
+    monkeypatch.setattr("dtape_cli.diffusion.unet.precision.MOST_GRADIENT_ERROR", 0)
+    projector = Projector(str(tiny_diffusion), precision="bf16", device="cpu")
+    found = [projector.backend(sampler).precision_for(sampler) for sampler in (Paper(start=70), Restore())]
+    assert found == ["fp32", "bf16"]
+
+
 def test_projections_never_use_tf32(tiny_diffusion, sample, monkeypatch):
     allowed = []
     monkeypatch.setitem(FUNCTIONS, "fast", lambda _, x, *__: allowed.append(torch.backends.cudnn.allow_tf32) or x)

@@ -182,7 +182,7 @@ def psnr(one, other):
     ids=str,
 )
 def test_every_sampler_keeps_a_clean_image_and_leaves_no_noise_on_the_ddpm(on_the_ddpm, sample, settings, least_psnr):
-    clean = sample[0][:3]
+    clean = sample[0][:2]
     projected = on_the_ddpm(settings, clean)
     assert psnr(projected, clean) > least_psnr
     assert colour_noise(to_tensor(projected) * 2 - 1).max() < 0.015

@@ -120,7 +120,8 @@ def obtain_checkpoint(name: str) -> DiffusionCheckpoint:
     for weights in WEIGHT_FILES:
         try:
             files = weights.replace(".safetensors.index.json", "*.safetensors*")
-            wanted = ["*config.json", files, f"unet/{files}"]  # one is large, so one connection will do
+            wanted = ["*config.json", files, f"unet/{files}"]
+            # Only one file is large. A second connection fails where HF_HUB_ETAG_TIMEOUT is set to years.
             folder = snapshot_download(
                 hub_id["repo_id"], revision=hub_id["revision"], allow_patterns=wanted, max_workers=1
             )
