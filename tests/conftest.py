@@ -1,4 +1,3 @@
-import gc
 import os
 import runpy
 import signal
@@ -52,14 +51,6 @@ class Viewing(nn.Module):
     def forward(self, x):
         return self.head(self.norm(self.conv(x).view(len(x), -1)))
 """
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _spare_the_collector():
-    """Each full collection would walk all that torch, diffusers and transformers have imported."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")
