@@ -21,6 +21,7 @@ from dtape_cli.adapter.memory import require_room
 from dtape_cli.adapter.recipe import Recipe, default_method, own_classifier
 from dtape_cli.adapter.seeding import seeded_globally
 from dtape_cli.adapter.state_file import STATE, Lineage, read_state, write_state
+from dtape_cli.allocator import release_gaps
 from dtape_cli.cache.projections import projections_for
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.normalisation import require_normalisation
@@ -215,8 +216,10 @@ class Adapter:
     def frozen_predictions(self, x: Tensor) -> list[int]:
         """For the last step's images, or the first of them. None is computed twice."""
         if len(self._frozen) < len(x):
+            rest = x[len(self._frozen) :]
+            release_gaps(rest)
             with self._seeded():
-                self._frozen += self.recipe.classifier(x[len(self._frozen) :]).argmax(1).tolist()
+                self._frozen += self.recipe.classifier(rest).argmax(1).tolist()
         return self._frozen[: len(x)]
 
     def require_storable(self, purpose: str) -> None:

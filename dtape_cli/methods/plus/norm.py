@@ -86,8 +86,7 @@ class AdaptiveNorm(nn.Module):
             self.moments[:, places[layer]] = torch.stack(moments)
             return moments
 
-        if mixture:
-            release_gaps(x)
+        release_gaps(x)
         with overriding(model, fit) if mixture else self.in_use(model):
             logits: Tensor = model(x)
         return logits
