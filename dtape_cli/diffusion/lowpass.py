@@ -1,10 +1,15 @@
-"""φ_D, the paper's low-pass filter."""
+"""Taking away fine detail: resizing, and φ_D, the paper's low-pass filter."""
 
 from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+
+def resized(x: Tensor, side: int) -> Tensor:
+    """Matching needs a view and its reference to have been shrunk alike."""
+    return F.interpolate(x, side, mode="bicubic", antialias=True).clamp(0, 1)
 
 
 @cache

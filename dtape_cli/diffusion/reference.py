@@ -14,6 +14,7 @@ from dtape_cli.datasets.names import CIFAR_SIZE
 from dtape_cli.datasets.pixels import Pixels
 from dtape_cli.devices import to_tensor
 from dtape_cli.diffusion.equalising import BANDS, band_levels, stretch
+from dtape_cli.diffusion.lowpass import resized
 from dtape_cli.diffusion.spectrum import mean_levels, spectrum
 
 SAMPLE_BANDS = (0.8, 1.08, 1.15, 1.11, 0.95, 0.52, -0.11)  # rounded, and part of what cached projections rest on
@@ -67,7 +68,7 @@ def measure_reference(pixels: Pixels) -> Reference:
         batch = to_tensor(pixels[start : start + IMAGES_AT_ONCE])
         share = len(batch) / len(pixels)
         for side in sides:
-            x = F.interpolate(batch, side, mode="bicubic", antialias=True).clamp(0, 1)
+            x = resized(batch, side)
             bands[side] = bands[side] + share * band_levels(stretch(x)).mean(0)
             spectra[side] = spectra[side] + share * mean_levels(spectrum(x))
     return Reference(bands, spectra)

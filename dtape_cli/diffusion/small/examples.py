@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
-from torch.nn import functional as F
 
 from dtape_cli.datasets.pixels import Pixels
 from dtape_cli.devices import to_tensor
+from dtape_cli.diffusion.lowpass import resized
 
 CROP = 96
 ZOOMS = (1.0, 1.0, 1.5, 2.0)  # shrunken crops prepare the model for smaller sizes
@@ -30,7 +30,7 @@ def crops(pixels: Pixels, count: int, rng: Generator, device: torch.device) -> T
     side = min(size, round(CROP * rng.choice(ZOOMS)))
     corners = rng.integers(size - side + 1, size=(count, 2))
     cut = [pixels[row, top : top + side, left : left + side] for row, (top, left) in zip(rows, corners, strict=True)]
-    x = F.interpolate(to_tensor(np.stack(cut), device), CROP, mode="bicubic", antialias=True).clamp(0, 1)
+    x = resized(to_tensor(np.stack(cut), device), CROP)
     return (x.flip(3) if rng.random() < 0.5 else x) * 2 - 1
 
 

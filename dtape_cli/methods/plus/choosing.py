@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dtape_cli.classifiers.classifier import SMALLER, Classifier
 from dtape_cli.classifiers.statistics import FEW_IMAGES, batch_norms, source_share
+from dtape_cli.diffusion.lowpass import resized
 from dtape_cli.methods.losses import cross_entropy, entropy
 from dtape_cli.methods.plus import judging
 from dtape_cli.methods.plus.drift import Reading, read
@@ -16,7 +17,7 @@ from dtape_cli.methods.plus.ensemble import Looks, ViewEnsemble
 from dtape_cli.methods.plus.evidence import clearance, margins
 from dtape_cli.methods.plus.judging import Finding
 from dtape_cli.methods.plus.norm import STORED, AdaptiveNorm, Mixture
-from dtape_cli.methods.plus.views import Views, resized
+from dtape_cli.methods.plus.views import Views
 from dtape_cli.methods.updates import adam, follow
 
 IMAGES_A_STEP = 100  # smaller batches add their gradients up to this

@@ -47,6 +47,7 @@ class ViewEnsemble(Method):
     def _frozen_look(self, x: Tensor) -> Tensor:
         """One pass serves the prediction, the health check and the verdict."""
         if self.frozen_logits is None:
+            release_gaps(x)
             self.frozen_logits = self.frozen.forward(x)
         return self.frozen_logits
 
@@ -83,7 +84,6 @@ class ViewEnsemble(Method):
     @torch.no_grad()
     def _predict(self, x: Tensor, projections: Sequence[Tensor]) -> Tensor:
         """By the latest judgement, and with the statistics that it fitted. So the mix of classes cannot matter."""
-        release_gaps(x)
         if not self.weights:
             norm = self._norm_of_originals()
             return norm.forward(self.unlearned_model, x) if norm else self._frozen_look(x)

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from dtape_cli.classifiers.classifier import SMALLER, Classifier
 from dtape_cli.diffusion.equalising import equalise
+from dtape_cli.diffusion.lowpass import resized
 from dtape_cli.diffusion.reference import Reference
 from dtape_cli.diffusion.settings import LARGEST_THUMBNAIL
 from dtape_cli.diffusion.spectrum import matched, mean_levels, spectrum
@@ -28,10 +29,6 @@ LARGE_FORMS = (Form(is_matched=False), Form(), Form(SMALLER, is_matched=False))
 
 def is_large(model: Classifier) -> bool:
     return model.size > LARGEST_THUMBNAIL
-
-
-def resized(x: Tensor, side: int) -> Tensor:
-    return F.interpolate(x, side, mode="bicubic", antialias=True).clamp(0, 1)
 
 
 class Matcher(nn.Module):
