@@ -13,6 +13,7 @@ from helpers import SHARED, Command, save_tiny_diffusion
 from dtape_cli import assets
 from dtape_cli.classifiers.loading import load_classifier
 from dtape_cli.devices import to_tensor
+from dtape_cli.diffusion.settings import DDPM, PHOTO
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # one core a worker
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -66,11 +67,13 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture
-def dtape(tmp_path, tiny_diffusion):
+def dtape(request, tmp_path):
     """The command, in a fresh workspace whose default diffusion model is a tiny one."""
+    spawns = request.node.get_closest_marker("spawns")
+    diffusion = PHOTO if spawns else request.getfixturevalue("tiny_diffusion")
     command = Command(tmp_path / "workspace")
     command.workdir.mkdir()
-    (command.workdir / "dtape.toml").write_text(f"diffusion = '{tiny_diffusion}'\ndevice = 'cpu'\n")
+    (command.workdir / "dtape.toml").write_text(f"diffusion = '{diffusion}'\ndevice = 'cpu'\n")
     return command
 
 
@@ -127,7 +130,6 @@ def real_photos():
 
 @pytest.fixture(scope="session")
 def real_ddpm():
-    from dtape_cli.diffusion.settings import DDPM
     from dtape_cli.diffusion.unet.checkpoint import obtain_checkpoint
 
     return obtain_checkpoint(DDPM)

@@ -124,6 +124,7 @@ def test_a_long_job_is_announced_with_the_faster_choice(dtape, monkeypatch):
     assert "hours" in notes and "--sampler fast" in notes
 
 
+@pytest.mark.spawns
 def test_shards_and_ranks_give_the_cache_of_one_process(dtape):
     job = ("project", *TWO, "--limit", 20)
     dtape(*job)
@@ -138,6 +139,7 @@ def test_shards_and_ranks_give_the_cache_of_one_process(dtape):
             assert np.abs(np.frombuffer(image, np.uint8).astype(int) - np.frombuffer(other[key], np.uint8)).max() <= 1
 
 
+@pytest.mark.spawns
 def test_four_writers_and_a_reader_share_a_workspace(dtape):
     dtape("project", *NOISE, "--limit", 10)
     often = {"DTAPE_SAVE_SECONDS": "0"}

@@ -80,6 +80,7 @@ def test_ctrl_c_keeps_finished_projections(dtape, monkeypatch):
     assert dtape.json("project", *FEW)["reused"] == 6
 
 
+@pytest.mark.spawns
 def test_sigterm_keeps_finished_work_and_says_how_to_go_on(dtape):
     process = dtape.start("project", "--setting", "gradual", "--precision", "fp32", env={"DTAPE_SAVE_SECONDS": "0.2"})
     while not dtape.shards and process.poll() is None:
@@ -129,6 +130,7 @@ def test_no_flipped_bit_changes_what_a_shard_gives(dtape):
     assert noticed > 280
 
 
+@pytest.mark.spawns
 def test_a_disk_that_fills_ends_clearly_and_loses_nothing(dtape):
     dtape("project", *FEW)
     kept = dtape.projections()
@@ -160,6 +162,7 @@ def test_work_that_cannot_fit_the_disk_is_refused_at_once(dtape, monkeypatch, tm
         assert "0.1 MB free" in dtape.error(*job)
 
 
+@pytest.mark.spawns
 def test_read_only_caches_work_and_read_only_workspaces_end_clearly(dtape):
     launcher = ("-m", "dtape_cli")
     if os.geteuid() == 0:  # root ignores permissions until it gives that power up

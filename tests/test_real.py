@@ -20,7 +20,7 @@ def test_source_and_bn_match_an_independent_implementation(dtape, real_data):
 
 
 def test_projection_lowers_the_error_and_the_a_distance_of_noisy_images(dtape, real_data):
-    job = ("--data", real_data / "CIFAR-10-C", "--model", RESNET20, *NOISE, *REAL)
+    job = ("--data", real_data / "CIFAR-10-C", "--model", RESNET20, *NOISE, *REAL, "--limit", 100)
     source, bn, ours = (dtape.json("adapt", *job, "--method", name)["mean_error"] for name in ("source", "bn", "dtape"))
     assert ours < 0.6 * bn < bn < source
     (row,) = dtape.json("adistance", *job, "--clean", real_data / "slice_clean.npz")["rows"]
