@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from benchmarks import commands, compute, full_size, photos
+from benchmarks import commands, compute, full_size, photos, small
 from benchmarks.timing import print_header
 from dtape_cli.allocator import keep_freed_memory
 from dtape_cli.assets import EMBEDDED
@@ -13,8 +13,8 @@ from dtape_cli.devices import choose_device, describe_device
 from dtape_cli.diffusion.settings import DDPM
 
 AT_32_PIXELS = (
-    compute.projection, compute.adaptation, compute.wide_resnet, commands.commands, commands.cold_start,
-    commands.adistance, commands.memory,
+    compute.projection, compute.adaptation, compute.wide_resnet, small.small_model, commands.commands,
+    commands.cold_start, commands.adistance, commands.memory,
 )  # fmt: skip
 ON_GENERATED_PHOTOS = (photos.photo_memory, photos.first_batch, photos.corrupting)
 ON_REAL_PHOTOS = (full_size.default_method, full_size.baselines, full_size.latency, full_size.reading)
