@@ -38,6 +38,33 @@ def test_a_steady_stream_is_judged_ever_less_often_and_a_change_at_once(tiny_mod
     assert judged == [1, 2, 7, 10, 11]
 
 
+def smeared(x, down, right):
+    return sum(x.roll((step * down, step * right), (2, 3)) for step in range(-5, 6)) / 11
+
+
+def grainy(x, channels, strength):
+    grain = torch.randn(len(x), channels, SIDE, SIDE, generator=torch.Generator().manual_seed(0))
+    return (x + strength * grain).clamp(0, 1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: (smeared(x, 0, 1), smeared(x, 0, 1).transpose(2, 3)),
+        lambda x: (smeared(x, 1, 1), smeared(x, 1, 1).flip(3)),
+        lambda x: (grainy(x, 1, 0.05), grainy(x, 3, 0.05 * 3**0.5)),
+    ],
+    ids=["a smear turns", "a slant is mirrored", "grain becomes coloured"],
+)
+def test_a_change_that_keeps_the_level_of_each_band_ends_the_rest(tiny_model, large, monkeypatch, change):
+    adapter = Adapter(tiny_model.net, "plus-direct", size=SIDE, lopsided=9.0)
+    judged = counting_judgements(adapter, monkeypatch)
+    before, after = change(large)
+    for x in (before, before, before, after):
+        adapter(x)
+    assert judged == [1, 2, 4]
+
+
 def test_between_judgements_an_answer_does_not_depend_on_the_other_images(tiny_model, large):
     adapter = Adapter(tiny_model.net, size=SIDE, lopsided=9.0, classifier_precision="fp32", precision="fp32")
     *_, judged, rested = (adapter(large) for _ in range(3))

@@ -26,7 +26,7 @@ class DtapePlus(ChoosingEnsemble):
     prefers_bf16 = True
     guards_itself = True
     may_skip_views = True
-    version = 5
+    version = 6
     state = (
         "model", "student", "optimiser", "views", "mirror_check", "base_norm", "balanced_norm", "teacher_norms",
         "student_norms", "updates", "is_matching", "statistics", "weights", "bias", "unlearned", "scale", "window",
