@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import commands, compute, full_size, photos, small
 from benchmarks.timing import print_header
-from dtape_cli.allocator import keep_freed_memory
+from dtape_cli.allocator import tune_allocator
 from dtape_cli.assets import EMBEDDED
 from dtape_cli.devices import choose_device, describe_device
 from dtape_cli.diffusion.settings import DDPM
@@ -55,7 +55,7 @@ def can_run(group, options):
 def main():
     options = parse_options()
     if options.tune_allocator:
-        keep_freed_memory()
+        tune_allocator()
     print(f"{describe_device(options.device)}, torch {torch.__version__}\n")
     print_header()
     for name in options.groups or [name for name, group in GROUPS.items() if can_run(group, options)]:

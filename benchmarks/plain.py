@@ -10,7 +10,7 @@ import torch
 from torchvision import datasets, transforms
 
 from benchmarks.baselines import MeanTeacher, NormLearner
-from dtape_cli.allocator import keep_freed_memory
+from dtape_cli.allocator import tune_allocator
 from dtape_cli.classifiers.statistics import TOP_LAYERS
 
 WORKERS = 2
@@ -39,7 +39,7 @@ def main(make_step=plain_step):
     parser.add_argument("--tune-allocator", action="store_true")
     options = parser.parse_args()
     if options.tune_allocator:
-        keep_freed_memory()
+        tune_allocator()
     step = make_step(options.method, plain_model(options.model, options.device))
     images = datasets.ImageFolder(options.folder, transforms.ToTensor())
     started = time.perf_counter()

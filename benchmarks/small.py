@@ -4,8 +4,6 @@ import tempfile
 import time
 from functools import partial
 
-import torch
-
 from benchmarks.compute import run_projector, sample
 from benchmarks.timing import medians, print_row
 from dtape_cli.api import train
@@ -18,7 +16,7 @@ IMAGES, MINUTES = 200, 0.5  # a model's speed does not depend on how well it is 
 
 def small_model(options):
     device, pixels = str(options.device), sample(IMAGES)
-    clean = to_tensor(sample(IMAGES, None), torch.device("cpu"))
+    clean = to_tensor(sample(IMAGES, None))
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         train(clean, folder, minutes=MINUTES, device=device)

@@ -1,20 +1,25 @@
 """Tuning the C allocator for tensor work."""
 
 import ctypes
+import os
 import platform
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")  # without them, torch would warn
 WORTH_TRIMMING_FROM = 5_000_000  # values in a batch: over 32 images of 224 pixels
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each large tensor to the kernel, only to fault it in again a layer later.
+def tune_allocator() -> None:
+    """Avoid page faults: keep freed memory for the next layer's tensors, and take new memory in huge pages.
 
     This holds for the whole process, so the command calls it and the Python API does not.
     """
+    if HUGE_PAGES.exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads it once, so no tensor may exist yet
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h
         libc = ctypes.CDLL(None)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from dtape_cli.adapter.recipe import Recipe
-from dtape_cli.allocator import keep_freed_memory
+from dtape_cli.allocator import tune_allocator
 from dtape_cli.api import Adapter
 from dtape_cli.cache.projections import projections_for
 from dtape_cli.classifiers.loading import load_classifier
@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--precision", help="of the UNet")
     args = parser.parse_args()
 
-    keep_freed_memory()
+    tune_allocator()
     device = choose_device()
     model = load_classifier(args.model, device=device).model
     projections = projections_for(model.size, args.diffusion, 0, args.precision, "auto", Workspace.at(None))

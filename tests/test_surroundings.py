@@ -15,6 +15,7 @@ from PIL import Image
 from torch.distributed.run import get_args_parser
 
 from dtape_cli import assets
+from dtape_cli.allocator import HUGE_PAGES
 from dtape_cli.classifiers.loading import load_classifier
 from dtape_cli.datasets.base import Shift
 from dtape_cli.datasets.opening import open_source
@@ -26,6 +27,13 @@ from dtape_cli.errors import is_out_of_memory
 from dtape_cli.files import sole_writer
 
 QUICK = ("adapt", *NOISE, "--limit", 8, "--method", "bn")
+REPORTS_HUGE_PAGES = """
+def probed():
+    before = open("/proc/self/smaps").read().count(" hg")
+    large = torch.empty(2**27)
+    print("more huge mappings:", open("/proc/self/smaps").read().count(" hg") > before)
+    return tiny()
+"""
 
 
 def test_a_hang_up_keeps_a_checkpoint(dtape, models):
@@ -38,6 +46,14 @@ def test_a_hang_up_keeps_a_checkpoint(dtape, models):
     process.send_signal(signal.SIGHUP)
     assert finish(process).returncode == 129
     assert saved[0].read_bytes() != earlier
+
+
+@pytest.mark.skipif(not HUGE_PAGES.exists(), reason="needs Linux's transparent huge pages")
+def test_the_command_asks_for_huge_pages_before_its_first_tensor(dtape, models, tmp_path, monkeypatch):
+    monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
+    probe = tmp_path / "probe.py"
+    probe.write_text(models.read_text() + REPORTS_HUGE_PAGES)
+    assert "more huge mappings: True" in dtape.spawn(*QUICK, "--model", f"{probe}:probed").stderr
 
 
 def test_a_run_needs_no_one_to_read_it(dtape):
