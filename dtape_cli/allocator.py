@@ -27,7 +27,13 @@ def tune_allocator() -> None:
         libc.mallopt(mmap_threshold, 2**28)
 
 
+def trim_heap() -> None:
+    """Return the gaps that freed tensors left to the system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def release_gaps(batch: "Tensor") -> None:
     """Before a pass over it. The gaps that earlier ones left rarely fit its tensors, and add up to gigabytes."""
-    if batch.is_cpu and batch.numel() >= WORTH_TRIMMING_FROM and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if batch.is_cpu and batch.numel() >= WORTH_TRIMMING_FROM:
+        trim_heap()

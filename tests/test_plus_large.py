@@ -94,6 +94,17 @@ def test_a_batch_that_cannot_fit_is_refused_before_it_starts(tiny_model, large, 
     assert adapter.steps == 0 and len(adapter(large[:2])) == 2
 
 
+@pytest.mark.parametrize(("spare", "trims"), [(0, 2), (2**50, 0)])
+def test_memory_far_beyond_a_steps_need_is_given_back_before_each(tiny_model, large, monkeypatch, spare, trims):
+    calls = []
+    monkeypatch.setattr(memory, "MOST_SPARE_BYTES", spare)
+    monkeypatch.setattr(memory, "trim_heap", lambda: calls.append(1))
+    adapter = Adapter(tiny_model.net, "deyo", size=SIDE)
+    for x in large.split(32):
+        adapter(x)
+    assert len(calls) == trims
+
+
 def errors(name, x, labels):
     """Of the frozen model and of the default, with the parts that this used."""
     model = load_classifier(name).model

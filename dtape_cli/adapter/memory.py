@@ -1,10 +1,14 @@
-"""Refusing a batch that cannot fit. A GPU says so by itself, but on a CPU the system would end the process."""
+"""Making room for a step, or refusing it. A GPU does so by itself, but on a CPU the system would end the process."""
 
+import psutil
+
+from dtape_cli.allocator import trim_heap
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.limits import require_memory
 from dtape_cli.methods.base import Method
 
 ALIVE_AT_ONCE = 3  # activations of the largest size, in a pass without gradients
+MOST_SPARE_BYTES = 2**31  # that the process may hold beyond what a step needs
 
 _granted = 0  # the allocator keeps what a step has freed, so later steps find that much again
 
@@ -25,3 +29,6 @@ def require_room(method: Method, model: Classifier, images: int) -> None:
     if needed > _granted:
         require_memory(needed, f"A step on {images:,} images", "Lower `batch_size`.", held=_granted)
         _granted = needed
+    # Passes over ever other numbers of images leave gaps that later ones do not fit, and those pile up without end.
+    if psutil.Process().memory_info().rss > needed + MOST_SPARE_BYTES:
+        trim_heap()
