@@ -11,10 +11,12 @@ import torch
 from helpers import SHARED, Command, save_tiny_diffusion
 
 from dtape_cli import assets
+from dtape_cli.allocator import tune_allocator
 from dtape_cli.classifiers.loading import load_classifier
 from dtape_cli.devices import to_tensor
 from dtape_cli.diffusion.settings import DDPM, PHOTO
 
+tune_allocator()  # as the command does, but before any test has made a tensor
 if "PYTEST_XDIST_WORKER" in os.environ:  # one core a worker
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
