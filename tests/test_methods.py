@@ -11,6 +11,7 @@ from torchvision.ops import FrozenBatchNorm2d
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as T
 
+from dtape_cli.api import Adapter
 from dtape_cli.classifiers.loading import load_classifier
 from dtape_cli.classifiers.statistics import blending_with_source, use_batch_statistics
 from dtape_cli.datasets.corruptions import corrupt
@@ -90,6 +91,15 @@ def test_dda_averages_the_frozen_probabilities(tiny_model, images):
     x, g = images[:9], images[9:18]
     expected = (tiny_model(x).softmax(1) + tiny_model(g).softmax(1)) / 2
     torch.testing.assert_close(build("dda", tiny_model)(x, [g]).softmax(1), expected)
+
+
+@pytest.mark.parametrize(("precision", "passes"), [("fp32", 2), ("bf16", 3)])
+def test_ddas_first_pass_serves_the_health_check_if_it_is_exact(tiny_model, images, precision, passes):
+    adapter, seen = Adapter(tiny_model.net, "dda", sampler="blur", classifier_precision=precision), []
+    with nn.modules.module.register_module_forward_pre_hook(lambda layer, _: seen.append(type(layer))):
+        adapter(images[:16])
+    assert seen.count(nn.Linear) == passes
+    assert adapter.health.frozen == tiny_model(images[:16]).argmax(1).tolist()
 
 
 @pytest.mark.parametrize(("threshold", "forwards"), [(0.0, 1), (1.0, 32)])

@@ -14,4 +14,7 @@ class DdaEnsemble(Method):
     projections = (Fast(),)
 
     def forward(self, x: Tensor, views: Sequence[Tensor]) -> Tensor:
-        return torch.logaddexp(self.model(x).log_softmax(1), self.model(views[0]).log_softmax(1))
+        logits: Tensor = self.model(x)
+        if not self.model.use_bf16:
+            self.frozen_logits = logits
+        return torch.logaddexp(logits.log_softmax(1), self.model(views[0]).log_softmax(1))
