@@ -9,8 +9,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
+HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")  # without them, torch would warn
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 WORTH_TRIMMING_FROM = 5_000_000  # values in a batch: over 32 images of 224 pixels
+
+_keeps_freed_memory = False
 
 
 def tune_allocator() -> None:
@@ -18,18 +22,25 @@ def tune_allocator() -> None:
 
     This holds for the whole process, so the command calls it and the Python API does not.
     """
+    global _keeps_freed_memory
     if HUGE_PAGES.exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads it once, so no tensor may exist yet
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+    if HAS_GLIBC:
         libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**30)
-        libc.mallopt(mmap_threshold, 2**28)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**28)
+        _keeps_freed_memory = True
+
+
+def stop_heap_growth() -> None:
+    """From now on, a large tensor that fits no gap in the heap gets pages of its own, which go back with it."""
+    if _keeps_freed_memory:
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**22)
 
 
 def trim_heap() -> None:
     """Return the gaps that freed tensors left to the system."""
-    if platform.libc_ver()[0] == "glibc":
+    if HAS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
 
 

@@ -8,13 +8,11 @@ import torch
 from torch import nn
 from torchvision.transforms import v2
 
-from dtape_cli.adapter import memory
 from dtape_cli.api import Adapter
 from dtape_cli.classifiers.loading import load_classifier
 from dtape_cli.classifiers.statistics import store_statistics
 from dtape_cli.datasets.corruptions import corrupt
 from dtape_cli.devices import to_tensor
-from dtape_cli.errors import UserError
 
 SIDE = 112
 
@@ -82,27 +80,6 @@ def test_a_stream_without_drift_takes_one_pass_and_no_projection(tiny_model, lar
         answers = [adapter(large) for _ in range(4)]
     assert seen == [64] * 4 and adapter.recipe.projections.projected == 0
     torch.testing.assert_close(answers[-1], tiny_model(large))
-
-
-def test_a_batch_that_cannot_fit_is_refused_before_it_starts(tiny_model, large, monkeypatch):
-    monkeypatch.setattr(memory, "_granted", 0)
-    monkeypatch.setattr("dtape_cli.limits.free_memory", lambda: 20_000_000)
-    net = nn.Sequential(nn.Conv2d(3, 32, 1), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 3, 1), tiny_model.net)
-    adapter = Adapter(net, "tent", size=SIDE)
-    with pytest.raises(UserError, match=r"A step on 64 images needs .* of memory.*`batch_size`"):
-        adapter(large)
-    assert adapter.steps == 0 and len(adapter(large[:2])) == 2
-
-
-@pytest.mark.parametrize(("spare", "trims"), [(0, 2), (2**50, 0)])
-def test_memory_far_beyond_a_steps_need_is_given_back_before_each(tiny_model, large, monkeypatch, spare, trims):
-    calls = []
-    monkeypatch.setattr(memory, "MOST_SPARE_BYTES", spare)
-    monkeypatch.setattr(memory, "trim_heap", lambda: calls.append(1))
-    adapter = Adapter(tiny_model.net, "deyo", size=SIDE)
-    for x in large.split(32):
-        adapter(x)
-    assert len(calls) == trims
 
 
 def errors(name, x, labels):

@@ -2,12 +2,14 @@
 
 import psutil
 
-from dtape_cli.allocator import trim_heap
+from dtape_cli.allocator import stop_heap_growth, trim_heap
 from dtape_cli.classifiers.classifier import Classifier
-from dtape_cli.limits import require_memory
+from dtape_cli.limits import free_memory, require_memory
 from dtape_cli.methods.base import Method
 
 ALIVE_AT_ONCE = 3  # activations of the largest size, in a pass without gradients
+WORTH_WATCHING_FROM = 2**26  # bytes a step; smaller ones are too quick to ask the system each time
+GROWTH_WITH_GAPS = 2  # times what it needs, by which one step may grow the heap
 MOST_SPARE_BYTES = 2**31  # that the process may hold beyond what a step needs
 
 _granted = 0  # the allocator keeps what a step has freed, so later steps find that much again
@@ -29,6 +31,10 @@ def require_room(method: Method, model: Classifier, images: int) -> None:
     if needed > _granted:
         require_memory(needed, f"A step on {images:,} images", "Lower `batch_size`.", held=_granted)
         _granted = needed
+    if needed < WORTH_WATCHING_FROM:
+        return
+    if free_memory() < GROWTH_WITH_GAPS * needed:
+        stop_heap_growth()
     # Passes over ever other numbers of images leave gaps that later ones do not fit, and those pile up without end.
     if psutil.Process().memory_info().rss > needed + MOST_SPARE_BYTES:
         trim_heap()

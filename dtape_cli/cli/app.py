@@ -15,6 +15,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from dtape_cli import __version__
+from dtape_cli.allocator import tune_allocator
 from dtape_cli.cli import adapt, adistance, cache, corrupt, demo, fetch, project, report, reproduce, train
 from dtape_cli.cli.flags import for_the_terminal
 from dtape_cli.cli.output import rendered
@@ -163,6 +164,7 @@ class _Notes(logging.Handler):
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
+    tune_allocator()
     outlast_closed_streams()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

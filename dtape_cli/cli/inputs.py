@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dtape_cli.allocator import tune_allocator
 from dtape_cli.assets import EMBEDDED
 from dtape_cli.cli.options import Common, DataOptions, ModelOptions, ProjectionOptions, SamplerOptions
 from dtape_cli.cli.parsing import applicable_defaults, parse_preprocessing
@@ -42,7 +41,6 @@ class Inputs:
     only_defaults: Collection[str] = tuple(KEYS)  # the keys of dtape.toml that apply
 
     def __post_init__(self) -> None:
-        tune_allocator()
         self.workspace = Workspace.at(self.common.workdir)
         self.defaults = applicable_defaults(
             self.workspace.defaults, self.only_defaults, self.model.model, self.data.data

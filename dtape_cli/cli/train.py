@@ -33,10 +33,8 @@ def train(
     dtape adapt --data scans/ --model my_net.py:build --diffusion scans-model
     """
     from dtape_cli import api
-    from dtape_cli.allocator import tune_allocator
     from dtape_cli.workspace import Workspace
 
-    tune_allocator()
     device = device or Workspace.at(workdir).defaults.get("device", "auto")
     trained = api.train(
         src, dest, minutes=minutes, size=size, seed=seed, device=device, bit_depth=bit_depth, force=force
