@@ -95,7 +95,7 @@ def test_dda_averages_the_frozen_probabilities(tiny_model, images):
 
 @pytest.mark.parametrize(("precision", "passes"), [("fp32", 2), ("bf16", 3)])
 def test_ddas_first_pass_serves_the_health_check_if_it_is_exact(tiny_model, images, precision, passes):
-    adapter, seen = Adapter(tiny_model.net, "dda", sampler="blur", classifier_precision=precision), []
+    adapter, seen = Adapter(tiny_model, "dda", sampler="blur", classifier_precision=precision), []
     with nn.modules.module.register_module_forward_pre_hook(lambda layer, _: seen.append(type(layer))):
         adapter(images[:16])
     assert seen.count(nn.Linear) == passes
