@@ -5,6 +5,7 @@ import pytest
 import torch
 from diffusers import UNet2DModel
 from helpers import NOISE, flip_bit, projected
+from torch import nn
 
 from dtape_cli.datasets.corruptions import corrupt
 from dtape_cli.devices import has_fast_bf16, has_fast_int8
@@ -16,6 +17,7 @@ from dtape_cli.diffusion.unet.backend import UNetBackend
 from dtape_cli.diffusion.unet.checkpoint import obtain_checkpoint
 from dtape_cli.diffusion.unet.denoiser import load_unet
 from dtape_cli.diffusion.unet.precision import choose_precision, prepare
+from dtape_cli.diffusion.unet.winograd import WinogradConv, use_winograd
 
 CPU = torch.device("cpu")
 needs_int8 = pytest.mark.skipif(not has_fast_int8(CPU), reason="needs a CPU with AVX2")
@@ -25,6 +27,26 @@ def test_rewritten_unet_is_the_same_function(real_ddpm, images):
     plain, t = UNet2DModel.from_pretrained(real_ddpm.weights.parent), torch.tensor([10, 700])
     with torch.no_grad():
         torch.testing.assert_close(load_unet(real_ddpm)(images[:2], t), plain(images[:2], t).sample, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(5, 8, 8), (2, 12, 20), (1, 96, 96), (2, 10, 8), (2, 4, 4)])
+def test_winograd_gives_the_convolution_and_its_gradient(shape):
+    torch.manual_seed(0)
+    plain = nn.Conv2d(128, 136, 3, padding=1).requires_grad_(False)
+    x = torch.randn(shape[0], 128, *shape[1:], requires_grad=True)
+    found, expected = WinogradConv(plain)(x), plain(x)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    direction = torch.randn_like(expected)
+    gradients = [torch.autograd.grad(output, x, direction) for output in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
+
+
+def test_a_unet_with_winograd_is_the_same_function(real_ddpm, images):
+    unet, t = load_unet(real_ddpm), torch.tensor([10, 999])
+    expected = unet(images[:2], t)
+    use_winograd(unet)
+    torch.testing.assert_close(unet(images[:2], t), expected, atol=1e-4, rtol=0)
+    assert any(isinstance(layer, WinogradConv) for layer in unet.modules())
 
 
 @needs_int8

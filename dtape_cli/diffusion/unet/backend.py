@@ -3,6 +3,7 @@
 import threading
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -12,8 +13,9 @@ from dtape_cli.diffusion.backend import Backend
 from dtape_cli.diffusion.settings import Fast, Sampler
 from dtape_cli.diffusion.unet.checkpoint import DiffusionCheckpoint
 from dtape_cli.diffusion.unet.compiled import Compiled
-from dtape_cli.diffusion.unet.denoiser import UNetDenoiser
+from dtape_cli.diffusion.unet.denoiser import UNetCall, UNetDenoiser
 from dtape_cli.diffusion.unet.precision import prepare, suits
+from dtape_cli.diffusion.unet.winograd import use_winograd
 from dtape_cli.progress import log
 
 # Rough costs of one 32-pixel image, for the estimate before a job and for the first batch size.
@@ -38,6 +40,8 @@ class UNetBackend(Backend):
     def _try_precision(self, sampler: Sampler) -> str:
         if not self._denoisers:
             self._denoisers = prepare(self._checkpoint, self.device, self.precision, self._engines)
+            if self.device.type == "cpu" and cpu_has("avx2") and not cpu_has("avx512_f"):
+                use_winograd(cast(UNetCall, self._denoisers["fp32"].network))
         if self.precision == "fp32" or self.precision not in self._denoisers:
             return "fp32"
         is_tried = sampler == Fast()  # by `prepare`
@@ -49,7 +53,7 @@ class UNetBackend(Backend):
     def precision_for(self, sampler: Sampler) -> str:
         """The reduced precision, where a trial shows that it suits this sampler."""
         if sampler not in self._precisions:
-            with _preparing, torch.inference_mode(False), true_fp32():
+            with _preparing, true_fp32():
                 self._precisions[sampler] = self._try_precision(sampler)
         return self._precisions[sampler]
 
