@@ -11,7 +11,7 @@ from dtape_cli.cache.projections import projections_for
 from dtape_cli.datasets.arrays import ArraySource
 from dtape_cli.datasets.base import Source
 from dtape_cli.datasets.opening import open_source
-from dtape_cli.devices import choose_device, to_pixels, to_tensor
+from dtape_cli.devices import choose_device, default_modes, to_pixels, to_tensor
 from dtape_cli.diffusion.settings import make_sampler
 from dtape_cli.diffusion.small import training
 from dtape_cli.errors import UserError
@@ -20,6 +20,7 @@ from dtape_cli.files import require_apart, sole_writer
 __all__ = ["Adapter", "UserError", "project", "train"]
 
 
+@default_modes()
 def project(
     images: Tensor,
     sampler: str = "fast",
@@ -41,6 +42,7 @@ def project(
     return to_tensor(projected, images.device)
 
 
+@default_modes()
 def train(
     images: str | Path | Tensor,
     folder: str | Path,

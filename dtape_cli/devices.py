@@ -2,7 +2,8 @@
 
 import os
 import platform
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -47,6 +48,16 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 def has_fast_int8(device: torch.device) -> bool:
     return device.type == "cpu" and cpu_has("avx2")
+
+
+@contextmanager
+def default_modes() -> Iterator[None]:
+    """Without the caller's inference mode or autocast, since dtape takes gradients and chooses its own precisions."""
+    with torch.inference_mode(False), ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            # Within the caller's block, cached casts would outlive the weights' updates.
+            stack.enter_context(torch.autocast(kind, enabled=False, cache_enabled=False))
+        yield
 
 
 def true_fp32() -> AbstractContextManager[None]:

@@ -44,6 +44,25 @@ def test_an_adapter_learns_resets_and_leaves_the_callers_things_alone(embedded, 
     assert torch.equal(model.head.weight, weights) and torch.equal(torch.get_rng_state(), random_state)
 
 
+@pytest.mark.parametrize(("method", "precision"), [("tent", "fp32"), ("dtape-plus", "fp32"), ("dtape", "bf16")])
+def test_the_callers_autocast_changes_no_answer(tiny_model, images, method, precision):
+    def answers():
+        adapter = Adapter(tiny_model, method, diffusion="photo", classifier_precision=precision, lr=0.1)
+        return [adapter(0.4 + 0.2 * x) for x in images[:96].split(32)]
+
+    expected = answers()
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(answers(), expected, atol=0, rtol=0)
+        assert torch.is_autocast_enabled("cpu")
+
+
+def test_the_callers_modes_change_no_projection(tiny_diffusion, images):
+    settings = {"diffusion": tiny_diffusion, "device": "cpu", "steps": 2}
+    with torch.inference_mode(), torch.autocast("cpu"):
+        found = project(images[:2], "paper", **settings)
+    assert torch.equal(found, project(images[:2], "paper", **settings))
+
+
 @pytest.mark.parametrize("cached", [False, True])
 def test_an_adapter_keeps_one_precision(tiny_model, tiny_diffusion, images, monkeypatch, tmp_path, cached):
     asked, prepare = [], backend.prepare

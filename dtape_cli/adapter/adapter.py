@@ -27,7 +27,7 @@ from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.normalisation import require_normalisation
 from dtape_cli.classifiers.statistics import blending_with_source, source_share
 from dtape_cli.datasets.pixels import Framing
-from dtape_cli.devices import choose_device, to_pixels, to_tensor
+from dtape_cli.devices import choose_device, default_modes, to_pixels, to_tensor
 from dtape_cli.diffusion.settings import Sampler, make_sampler
 from dtape_cli.errors import UserError, explained
 from dtape_cli.methods import draws
@@ -45,7 +45,7 @@ _building = threading.RLock()  # importing a user's file and inspecting a model 
 class Adapter:
     """Adapts a copy of `model` to the batches that it is called on. `options` are the method's."""
 
-    @torch.inference_mode(False)
+    @default_modes()
     def __init__(
         self,
         model: nn.Module,
@@ -114,7 +114,7 @@ class Adapter:
         self._prepared: State | None = None
         self.reset()
 
-    @torch.inference_mode(False)
+    @default_modes()
     def reset(self) -> None:
         """Forget all that was learned."""
         with self._lock:
@@ -135,7 +135,7 @@ class Adapter:
         """For how many images of the last batch `dtape-plus` used each of its parts."""
         return dict(self.method.parts_in_use)
 
-    @torch.inference_mode(False)
+    @default_modes()
     def __call__(self, images: Images, learn: bool = True) -> Tensor:
         """Logits for float RGB in [0, 1], NCHW, or for PIL images. Without `learn`, the call leaves no trace."""
         recipe = self.recipe
@@ -249,7 +249,7 @@ class Adapter:
             self.require_storable("Saving")
             write_state(path, self.recipe.identity, self.state(), Lineage(self._segments))
 
-    @torch.inference_mode(False)
+    @default_modes()
     def restore(self, path: Path) -> Lineage:
         with self._lock, explained(f"{path} is damaged", "Start a new state file."), self._transaction(commit=True):
             state, lineage = read_state(path, self.recipe.identity)

@@ -40,7 +40,6 @@ class Backend:
     def compile(self, sampler: Sampler, images: int, asked: bool | None) -> None:
         """Get ready for a job of this length."""
 
-    @torch.inference_mode(False)
     @torch.no_grad()
     def project(self, sampler: Sampler, pixels: Pixels, keys: list[bytes], seed: int, full: int) -> Pixels:
         """One batch, of at most `full` images."""

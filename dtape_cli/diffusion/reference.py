@@ -77,6 +77,6 @@ def measure_reference(pixels: Pixels) -> Reference:
 @cache
 def sample_reference() -> Reference:
     """Of the images that were drawn from the DDPM. It stands in for diffusers models, which state none."""
-    with np.load(assets.SAMPLE) as archive, torch.inference_mode(False):
+    with np.load(assets.SAMPLE) as archive:
         levels = mean_levels(spectrum(to_tensor(archive["images"])))
         return Reference({CIFAR_SIZE: torch.tensor(SAMPLE_BANDS)}, {CIFAR_SIZE: levels})

@@ -18,8 +18,7 @@ MOST_CUT, MOST_COLOUR_GAIN = 2.5, 0.5  # in log amplitude; faint colour is mostl
 
 @cache
 def _colour_axes(device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return F.normalize(torch.tensor(COLOUR_AXES, device=device), dim=1)
+    return F.normalize(torch.tensor(COLOUR_AXES, device=device), dim=1)
 
 
 def spectrum(x: Tensor) -> Tensor:

@@ -35,8 +35,7 @@ def _damaged(model: SmallModel, error: Exception) -> UserError:
 @lru_cache(maxsize=3)
 def load_reference(model: SmallModel) -> Reference:
     try:
-        with torch.inference_mode(False):
-            return Reference.from_tensors(safetensors.torch.load((model.folder / REFERENCE).read_bytes()))
+        return Reference.from_tensors(safetensors.torch.load((model.folder / REFERENCE).read_bytes()))
     except DAMAGE as error:
         raise _damaged(model, error) from error
 
