@@ -52,8 +52,10 @@ def has_fast_int8(device: torch.device) -> bool:
 
 @contextmanager
 def default_modes() -> Iterator[None]:
-    """Without the caller's inference mode or autocast, since dtape takes gradients and chooses its own precisions."""
+    """Without the caller's inference mode, default device or autocast: dtape makes those choices itself."""
     with torch.inference_mode(False), ExitStack() as stack:
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
             # Within the caller's block, cached casts would outlive the weights' updates.
             stack.enter_context(torch.autocast(kind, enabled=False, cache_enabled=False))

@@ -45,15 +45,16 @@ def test_an_adapter_learns_resets_and_leaves_the_callers_things_alone(embedded, 
 
 
 @pytest.mark.parametrize(("method", "precision"), [("tent", "fp32"), ("dtape-plus", "fp32"), ("dtape", "bf16")])
-def test_the_callers_autocast_changes_no_answer(tiny_model, images, method, precision):
+def test_the_callers_autocast_and_default_device_change_no_answer(tiny_model, images, method, precision):
     def answers():
         adapter = Adapter(tiny_model, method, diffusion="photo", classifier_precision=precision, lr=0.1)
         return [adapter(0.4 + 0.2 * x) for x in images[:96].split(32)]
 
     expected = answers()
-    with torch.autocast("cpu"):
-        torch.testing.assert_close(answers(), expected, atol=0, rtol=0)
-        assert torch.is_autocast_enabled("cpu")
+    with torch.autocast("cpu"), torch.device("meta"):
+        found = answers()
+        assert torch.is_autocast_enabled("cpu") and torch.zeros(1).is_meta
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
 
 def test_the_callers_modes_change_no_projection(tiny_diffusion, images):
