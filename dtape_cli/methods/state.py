@@ -87,7 +87,8 @@ def set_state(method: Method, state: State, without: Collection[str] = ()) -> No
         if isinstance(tensor, nn.Parameter):
             gradient = state["gradients"].get(key)
             tensor.grad = None if gradient is None else torch.empty_like(tensor).copy_(gradient)
-    method.load_state_dict(state["models"], strict=False)
+    if state["models"]:  # loading nothing would still visit every layer
+        method.load_state_dict(state["models"], strict=False)
     for name, saved in state["optimisers"].items():
         getattr(method, name).load_state_dict(saved)
     for name, value in _attributes(method, without).items():
