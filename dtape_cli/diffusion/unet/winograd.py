@@ -32,7 +32,7 @@ INPUT, KERNEL, OUTPUT = (torch.kron(matrix, matrix) for matrix in (_INPUT, _KERN
 
 def transform(weight: Tensor) -> Tensor:
     """A matrix of (inputs, outputs) for each place in a patch."""
-    return torch.tensordot(KERNEL, weight.flatten(2).permute(2, 1, 0), 1)
+    return torch.einsum("pk,oik->pio", KERNEL, weight.flatten(2)).contiguous()
 
 
 def _convolve_block(patches: Tensor, kernels: Tensor) -> Tensor:
