@@ -50,9 +50,19 @@ def has_fast_int8(device: torch.device) -> bool:
     return device.type == "cpu" and cpu_has("avx2")
 
 
+def gains_from_winograd(device: torch.device) -> bool:
+    """It is known to pay only on processors whose widest vectors are AVX2's."""
+    return device.type == "cpu" and cpu_has("avx2") and not cpu_has("avx512_f")
+
+
 @contextmanager
 def default_modes() -> Iterator[None]:
     """Without the caller's inference mode, default device or autocast: dtape makes those choices itself."""
+    if torch.get_default_dtype() != torch.float32:  # all threads share it, so it is not ours to change
+        raise UserError(
+            f"torch's default dtype is {torch.get_default_dtype()}, and dtape needs float32. "
+            "Call `torch.set_default_dtype(torch.float32)` first."
+        )
     with torch.inference_mode(False), ExitStack() as stack:
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))

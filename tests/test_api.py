@@ -57,6 +57,18 @@ def test_the_callers_autocast_and_default_device_change_no_answer(tiny_model, im
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
 
+def test_another_default_dtype_is_named_as_the_cause(tiny_model, images):
+    adapter = Adapter(tiny_model, "bn")
+    torch.set_default_dtype(torch.float64)
+    try:
+        for call in (lambda: Adapter(tiny_model, "bn"), lambda: adapter(images), lambda: project(images)):
+            with pytest.raises(UserError, match=r"default dtype is torch\.float64"):
+                call()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert adapter.steps == 0
+
+
 def test_the_callers_modes_change_no_projection(tiny_diffusion, images):
     settings = {"diffusion": tiny_diffusion, "device": "cpu", "steps": 2}
     with torch.inference_mode(), torch.autocast("cpu"):

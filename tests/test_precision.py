@@ -49,6 +49,17 @@ def test_a_unet_with_winograd_is_the_same_function(real_ddpm, images):
     assert any(isinstance(layer, WinogradConv) for layer in unet.modules())
 
 
+@pytest.mark.parametrize("features", [(), ("avx2",), ("avx2", "avx512_f")])
+def test_winograd_serves_only_processors_whose_widest_vectors_are_avx2(tiny_diffusion, monkeypatch, features):
+    changed = []
+    monkeypatch.setattr("dtape_cli.devices.cpu_has", lambda feature: feature in features)
+    monkeypatch.setattr("dtape_cli.diffusion.unet.backend.use_winograd", changed.append)
+    backend = UNetBackend(obtain_checkpoint(str(tiny_diffusion)), CPU, "fp32")
+    for sampler in (Fast(), Paper()):
+        backend.precision_for(sampler)
+    assert len(changed) == (features == ("avx2",))
+
+
 @needs_int8
 def test_int8_is_close_to_fp32_and_ignores_the_batch(real_ddpm, sample):
     pixels = corrupt(sample[0][100:120], "shot_noise", 5)

@@ -33,7 +33,7 @@ class Method(nn.Module):
         super().__init__()
         self.model = model  # the network that `export` starts from
         self.parts_in_use: dict[str, int] = {}  # if it has a choice: the images of the last batch that each served
-        self.frozen_logits: Tensor | None = None  # for the last batch, if it computed them anyway
+        self.frozen_logits: Tensor | None = None  # for the last batch, if it computed them anyway in fp32
         self.is_learning = True  # False in a step whose changes will be undone, so it may leave the learning out
 
     @classmethod

@@ -8,7 +8,7 @@ from typing import cast
 import torch
 
 from dtape_cli.datasets.names import CIFAR_SIZE
-from dtape_cli.devices import cpu_has, true_fp32
+from dtape_cli.devices import cpu_has, gains_from_winograd, true_fp32
 from dtape_cli.diffusion.backend import Backend
 from dtape_cli.diffusion.settings import Fast, Sampler
 from dtape_cli.diffusion.unet.checkpoint import DiffusionCheckpoint
@@ -40,7 +40,7 @@ class UNetBackend(Backend):
     def _try_precision(self, sampler: Sampler) -> str:
         if not self._denoisers:
             self._denoisers = prepare(self._checkpoint, self.device, self.precision, self._engines)
-            if self.device.type == "cpu" and cpu_has("avx2") and not cpu_has("avx512_f"):
+            if gains_from_winograd(self.device):
                 use_winograd(cast(UNetCall, self._denoisers["fp32"].network))
         if self.precision == "fp32" or self.precision not in self._denoisers:
             return "fp32"
