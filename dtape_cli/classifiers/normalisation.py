@@ -43,7 +43,7 @@ def _first_distance(model: Classifier, x: Tensor) -> float:
             raise _Measured(float(divergence(batch_moments(layer, features), stored, layer.eps).mean()))
 
     try:
-        with overriding(model, measure):
+        with overriding(batch_norms(model), measure):
             model(x)
     except _Measured as measured:
         return float(measured.args[0])

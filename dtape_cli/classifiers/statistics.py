@@ -123,9 +123,9 @@ class Override:
 
 
 @contextmanager
-def overriding(model: nn.Module, choose: Callable[[_BatchNorm, Tensor], Moments | None]) -> Iterator[None]:
+def overriding(layers: Iterable[_BatchNorm], choose: Callable[[_BatchNorm, Tensor], Moments | None]) -> Iterator[None]:
     with ExitStack() as stack:
-        for layer in batch_norms(model):
+        for layer in layers:
             for hook in Override(choose).attach(layer):
                 stack.enter_context(hook)
         yield
@@ -140,7 +140,7 @@ def blending_with_source(model: nn.Module, share: float, images: int) -> Iterato
             return stored_moments(layer)
         return blend(batch_moments(layer, x), stored_moments(layer), share) if layer.training and share else None
 
-    with overriding(model, choose):
+    with overriding(batch_norms(model), choose):
         yield
 
 
@@ -156,7 +156,7 @@ def store_statistics(model: nn.Module, batches: Iterable[Tensor], share: float =
         return blend(now, stored_moments(layer), max(share, source_share(len(x))))
 
     model.eval()
-    with overriding(model, choose):
+    with overriding(batch_norms(model), choose):
         for batch in batches:
             seen += len(batch)
             weight = len(batch) / seen

@@ -13,6 +13,7 @@ from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.statistics import (
     Moments,
     batch_moments,
+    batch_norms,
     divergence,
     image_moments,
     overriding,
@@ -80,7 +81,7 @@ def read(frozen: Classifier, x: Tensor) -> Reading:
         energies.append(standardised(now)[1].quantile(0.9))
 
     release_gaps(x)
-    with overriding(frozen, measure):
+    with overriding(batch_norms(frozen), measure):
         logits = frozen(x)
     if not first or len(first[0]) != len(x) or not logits.isfinite().all():
         return Reading(logits)

@@ -72,22 +72,22 @@ class AdaptiveNorm(nn.Module):
         ends = accumulate(layer.num_features for layer in layers)
         return {layer: slice(end - layer.num_features, end) for layer, end in zip(layers, ends, strict=True)}
 
-    def in_use(self, model: Classifier) -> AbstractContextManager[None]:
-        places = self._places(model)
-        return overriding(model, lambda layer, _: Moments(*self.moments[:, places[layer]]))
-
-    def forward(self, model: Classifier, x: Tensor, mixture: Mixture | None = None) -> Tensor:
-        """Logits. With a mixture, the statistics are first fitted to these images, a layer at a time."""
+    def in_use(self, model: Classifier, mixture: Mixture | None = None) -> AbstractContextManager[None]:
+        """With a mixture, the statistics are first fitted to the images that pass, a layer at a time."""
         places = self._places(model)
 
-        def fit(layer: _BatchNorm, features: Tensor) -> Moments:
-            assert mixture is not None
+        def choose(layer: _BatchNorm, features: Tensor) -> Moments:
+            if mixture is None:
+                return Moments(*self.moments[:, places[layer]])
             moments = mixture.of(layer, features.detach())
             self.moments[:, places[layer]] = torch.stack(moments)
             return moments
 
+        return overriding(places, choose)
+
+    def forward(self, model: Classifier, x: Tensor, mixture: Mixture | None = None) -> Tensor:
         release_gaps(x)
-        with overriding(model, fit) if mixture else self.in_use(model):
+        with self.in_use(model, mixture):
             logits: Tensor = model(x)
         return logits
 
