@@ -34,9 +34,11 @@ def short_spec(spec: str) -> str:
 
 
 def _is_users(path: Path) -> bool:
+    if not path.is_file():  # as most places that an import might name are not
+        return False
     libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     folders = [Path(__file__).parent, *map(Path, libraries)]
-    return path.is_file() and not any(path.is_relative_to(folder.resolve()) for folder in folders)
+    return not any(path.is_relative_to(folder.resolve()) for folder in folders)
 
 
 def _imports(path: Path) -> Iterator[tuple[int, str]]:

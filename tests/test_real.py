@@ -13,6 +13,18 @@ from dtape_cli.diffusion.settings import DDPM
 REAL = ("--diffusion", DDPM)
 
 
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    return tmp_path_factory.mktemp("engines")
+
+
+@pytest.fixture
+def dtape(dtape, engines):
+    """Calibrating int8 takes longer than a test's projections, so the workspaces share the result."""
+    (dtape.workdir / "engines").symlink_to(engines)
+    return dtape
+
+
 def test_source_and_bn_match_an_independent_implementation(dtape, real_data):
     for method, expected in (("source", 47.27), ("bn", 30.30)):
         result = dtape.json("adapt", "--data", real_data / "CIFAR-10-C", "--model", RESNET20, "--method", method)

@@ -31,17 +31,27 @@ def layers_that_run() -> Iterator[list[nn.Module]]:
         yield layers
 
 
-def _works(model: Classifier, x: Tensor) -> bool:
+def _try(model: Classifier, x: Tensor) -> Tensor | None:
+    """The logits, if it gives finite ones."""
     try:
-        return bool(model(x).isfinite().all())
+        logits: Tensor = model(x)
     except UserError:
-        return False
+        return None
+    return logits if logits.isfinite().all() else None
 
 
-def _find_channels(model: Classifier, trial: Tensor) -> None:
-    if not _works(model, trial):
+def _works(model: Classifier, x: Tensor) -> bool:
+    return _try(model, x) is not None
+
+
+def _find_channels(model: Classifier, trial: Tensor) -> Tensor | None:
+    """Returns the logits, if it gives any in colour or in grey."""
+    logits = _try(model, trial)
+    if logits is None:
         model.is_grey = True
-        model.is_grey = _works(model, trial)
+        logits = _try(model, trial)
+        model.is_grey = logits is not None
+    return logits
 
 
 def _require_logits(logits: Tensor) -> None:
@@ -65,14 +75,18 @@ def _find_head(model: Classifier, ran: list[nn.Module]) -> None:
                 model.head = names[layer]
 
 
-def _require_head(model: Classifier, trial: Tensor) -> None:
+@contextmanager
+def _inputs_of_absent_heads(model: Classifier) -> Iterator[list[Tensor]]:
     """A backbone has nn.Identity where its head was, and returns what reaches that."""
     features: list[Tensor] = []
     with ExitStack() as hooks:
         for name, layer in model.named_modules():
             if isinstance(layer, nn.Identity) and name.endswith((".fc", ".head", ".classifier")):
                 hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])))
-        output = model(trial[:2])
+        yield features
+
+
+def _require_head(model: Classifier, output: Tensor, features: list[Tensor]) -> None:
     if features and torch.equal(features[-1].flatten(), output.flatten()):
         raise UserError(
             f"The model has no classification head: it returns {model.classes} features, and no logits. "
@@ -106,7 +120,7 @@ def _measure_activations(model: Classifier, trial: Tensor) -> None:
 
 def _try_gradients(model: Classifier, trial: Tensor) -> Tensor:
     """Returns logits with their graph, where the model gives one."""
-    x = trial[:2].clone().requires_grad_()
+    x = trial.clone().requires_grad_()
     try:
         with torch.enable_grad():
             logits: Tensor = model(x)
@@ -137,7 +151,7 @@ def _find_stray_layer(model: Classifier, trial: Tensor) -> None:
     except UserError:
         return  # a method that needs a copy says so
     with layers_that_run() as ran:
-        copied(trial[:2])
+        copied(trial)
     own = set(copied.modules())
     for layer in ran:
         if layer not in own and next(layer.parameters(recurse=False), None) is not None:
@@ -148,29 +162,30 @@ def _find_stray_layer(model: Classifier, trial: Tensor) -> None:
 def inspect(model: Classifier, size: int) -> None:
     device = model.mean.device
     trial = torch.rand(3, 3, size, size, generator=torch.Generator().manual_seed(0)).to(device)
+    pair, single = trial[:2], trial[:1]  # every command waits for these passes
     with warnings.catch_warnings(action="ignore"):
-        _find_channels(model, trial)
-        with layers_that_run() as ran:
+        first = _find_channels(model, trial)
+        with layers_that_run() as ran, _inputs_of_absent_heads(model) as features:
             logits = model(trial)
         model.requires_grad_(False)  # now that lazy layers have their weights
         model.size, model.classes = size, logits.shape[1]
         _require_logits(logits)
-        model.is_random = not torch.allclose(model(trial), logits, rtol=1e-4, atol=1e-6)
-        _require_logits(_try_gradients(model, trial))
+        model.is_random = first is None or not torch.allclose(first, logits, rtol=1e-4, atol=1e-6)
+        _require_logits(_try_gradients(model, pair))
         if model.has_gradients:
-            _measure_activations(model, trial[:2])
-        _require_head(model, trial)
+            _measure_activations(model, pair)
+        _require_head(model, logits, features)
         _find_head(model, ran)
-        _find_stray_layer(model, trial)
-        model.takes_one_image = _works(model, trial[:1])
+        model.takes_one_image = _works(model, single)
+        _find_stray_layer(model, single)
         side = round(size * SMALLER)
-        model.takes_smaller_images = _works(model, trial[..., :side, :side])
+        model.takes_smaller_images = _works(model, pair[..., :side, :side])
 
         if device.type != "mps":
             _set_layout(model, torch.channels_last)
-            if not _works(model, trial):  # .view() on a feature map needs the default layout
+            if not _works(model, pair):  # .view() on a feature map needs the default layout
                 _set_layout(model, torch.contiguous_format)
         if has_fast_bf16(device):
             model.use_bf16 = True
-            model.takes_bf16 = _works(model, trial)
+            model.takes_bf16 = _works(model, pair)
             model.use_bf16 = False
