@@ -13,7 +13,7 @@ from dtape_cli.api import Adapter
 from dtape_cli.errors import UserError
 
 SIDE = 112
-# Prints the share of a gigabyte of freed tensors that stays resident: with memory to spare, and then with little.
+# Prints the share of a gigabyte of freed tensors that stays resident: with much memory to spare, little, and much.
 KEEPS_FREED_TENSORS = """
 from dtape_cli.allocator import trim_heap, tune_allocator
 tune_allocator()
@@ -25,7 +25,7 @@ from dtape_cli.api import Adapter
 net = nn.Sequential(nn.Conv2d(3, 64, 1), nn.BatchNorm2d(64), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 2))
 adapter, x = Adapter(net, "tent", size=64), torch.rand(32, 3, 64, 64)
 needed = memory.least_memory(adapter.method, adapter.recipe.source, len(x))
-for times in (10, 1.5):
+for times in (10, 1.5, 10):
     memory.free_memory = lambda: times * needed
     adapter(x)
     trim_heap()
@@ -67,5 +67,5 @@ def test_memory_far_beyond_a_steps_need_is_given_back_before_each(tiny_model, la
 @pytest.mark.skipif(not HAS_GLIBC, reason="only glibc's allocator is tuned")
 def test_freed_tensors_are_kept_only_while_memory_is_ample():
     printed = subprocess.check_output([sys.executable, "-c", KEEPS_FREED_TENSORS], text=True)
-    ample, short = map(float, printed.split())
-    assert ample > 0.75 and short < 0.4
+    ample, short, ample_again = map(float, printed.split())
+    assert min(ample, ample_again) > 0.75 and short < 0.4

@@ -21,7 +21,6 @@ from dtape_cli.adapter.memory import require_room
 from dtape_cli.adapter.recipe import Recipe, default_method, own_classifier
 from dtape_cli.adapter.seeding import seeded_globally
 from dtape_cli.adapter.state_file import STATE, Lineage, read_state, write_state
-from dtape_cli.allocator import release_gaps
 from dtape_cli.cache.projections import projections_for
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.normalisation import require_normalisation
@@ -217,7 +216,6 @@ class Adapter:
         """For the last step's images, or the first of them. None is computed twice."""
         if len(self._frozen) < len(x):
             rest = x[len(self._frozen) :]
-            release_gaps(rest)
             with self._seeded():
                 self._frozen += self.recipe.classifier(rest).argmax(1).tolist()
         return self._frozen[: len(x)]

@@ -2,7 +2,7 @@
 
 import psutil
 
-from dtape_cli.allocator import stop_heap_growth, trim_heap
+from dtape_cli.allocator import allow_heap_growth, trim_heap
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.limits import free_memory, require_memory
 from dtape_cli.methods.base import Method
@@ -33,8 +33,7 @@ def require_room(method: Method, model: Classifier, images: int) -> None:
         _granted = needed
     if needed < WORTH_WATCHING_FROM:
         return
-    if free_memory() < GROWTH_WITH_GAPS * needed:
-        stop_heap_growth()
+    allow_heap_growth(free_memory() >= GROWTH_WITH_GAPS * needed)
     # Passes over ever other numbers of images leave gaps that later ones do not fit, and those pile up without end.
     if psutil.Process().memory_info().rss > needed + MOST_SPARE_BYTES:
         trim_heap()

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dtape_cli.allocator import release_gaps
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.statistics import (
     Moments,
@@ -80,7 +79,6 @@ def read(frozen: Classifier, x: Tensor) -> Reading:
         distances.append(divergence(now, stored, layer.eps).mean())
         energies.append(standardised(now)[1].quantile(0.9))
 
-    release_gaps(x)
     with overriding(batch_norms(frozen), measure):
         logits = frozen(x)
     if not first or len(first[0]) != len(x) or not logits.isfinite().all():

@@ -7,7 +7,6 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from dtape_cli.allocator import release_gaps
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.copying import frozen_copy
 from dtape_cli.methods.base import Method
@@ -47,7 +46,6 @@ class ViewEnsemble(Method):
     def _frozen_look(self, x: Tensor) -> Tensor:
         """One pass serves the prediction, the health check and the verdict."""
         if self.frozen_logits is None:
-            release_gaps(x)
             self.frozen_logits = self.frozen.forward(x)
         return self.frozen_logits
 

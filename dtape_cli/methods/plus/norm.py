@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dtape_cli.allocator import release_gaps
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.statistics import (
     Moments,
@@ -86,7 +85,6 @@ class AdaptiveNorm(nn.Module):
         return overriding(places, choose)
 
     def forward(self, model: Classifier, x: Tensor, mixture: Mixture | None = None) -> Tensor:
-        release_gaps(x)
         with self.in_use(model, mixture):
             logits: Tensor = model(x)
         return logits
