@@ -40,7 +40,7 @@ def dtape(*arguments, through=()):
 
 def peak_megabytes(*arguments):
     peak = dtape(*arguments, through=(sys.executable, "-c", PEAK_OF_CHILD)).split()[-1]
-    return int(peak) / (1e6 if sys.platform == "darwin" else 1e3)
+    return int(peak) * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
 def small_classifier():

@@ -10,7 +10,7 @@ from dtape_cli.methods.base import Method
 ALIVE_AT_ONCE = 3  # activations of the largest size, in a pass without gradients
 WORTH_WATCHING_FROM = 2**26  # bytes a step; smaller ones are too quick to ask the system each time
 GROWTH_WITH_GAPS = 2  # times what it needs, by which one step may grow the heap
-MOST_SPARE_BYTES = 2**31  # that the process may hold beyond what a step needs
+MOST_SPARE_BYTES = 1.5e9  # that the process may hold beyond what a step needs
 
 _granted = 0  # the allocator keeps what a step has freed, so later steps find that much again
 
