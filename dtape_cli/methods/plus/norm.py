@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from dtape_cli.allocator import trim_heap
 from dtape_cli.classifiers.classifier import Classifier
 from dtape_cli.classifiers.statistics import (
     Moments,
@@ -21,6 +22,7 @@ from dtape_cli.classifiers.statistics import (
 )
 
 HALVING_DISTANCE = 1.0  # of a layer from its stored statistics, at which they keep half of their share
+WORTH_TRIMMING_FROM = 5_000_000  # values in a batch: over 32 images of 224 pixels
 
 
 class Mixture(NamedTuple):
@@ -85,6 +87,8 @@ class AdaptiveNorm(nn.Module):
         return overriding(places, choose)
 
     def forward(self, model: Classifier, x: Tensor, mixture: Mixture | None = None) -> Tensor:
+        if x.is_cpu and x.numel() >= WORTH_TRIMMING_FROM:
+            trim_heap()  # the gaps that one step's several passes leave would add up
         with self.in_use(model, mixture):
             logits: Tensor = model(x)
         return logits
